@@ -1,0 +1,96 @@
+"""What the rest of the package needs from a model, whatever its family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+TokenIds = tuple[int, ...]
+
+
+class SpecialTokens(TypedDict):
+    start: int | None
+    end: int
+    pad: int
+
+
+class Backbone(ABC):
+    """A view of a dual model or a text model. It holds no state of its own."""
+
+    model_types: ClassVar[tuple[str, ...]]
+    output_class: ClassVar[Any]
+    #: A causal tower pools at the end token and ignores what follows it. Any other pools at its last position.
+    causal: ClassVar[bool]
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.text_model = getattr(model, "text_model", model)
+
+    @abstractmethod
+    def special_tokens(self, tokenizer: Any | None) -> SpecialTokens: ...
+
+    @abstractmethod
+    def project(self, pooled: Tensor) -> Tensor:
+        """From the pooled state after the final norm to the space shared with images."""
+
+    @abstractmethod
+    def features_of_pooler_output(self, pooler_output: Tensor) -> Tensor:
+        """From the text model's `pooler_output` to the space shared with images."""
+
+    @property
+    @abstractmethod
+    def logit_bias(self) -> float: ...
+
+    @property
+    def logit_scale(self) -> float:
+        return self.model.logit_scale.detach().double().exp().item()
+
+    @property
+    def is_dual(self) -> bool:
+        return hasattr(self.model, "vision_model")
+
+    @property
+    def token_embedding(self) -> Any:
+        return self.text_model.embeddings.token_embedding
+
+    @property
+    def max_length(self) -> int:
+        return self.text_model.config.max_position_embeddings
+
+    @property
+    def device(self) -> torch.device:
+        return self.token_embedding.weight.device
+
+    def room(self, special: SpecialTokens) -> int:
+        """How many tokens fit between the start and the end token."""
+        return self.max_length - 1 - (special["start"] is not None)
+
+    def frame(self, texts: Sequence[TokenIds], special: SpecialTokens, min_length: int = 0) -> tuple[Tensor, Tensor]:
+        """Add start, end and padding. Returns the ids and the position at which each row is pooled."""
+        start = [] if special["start"] is None else [special["start"]]
+        rows = [[*start, *text, special["end"]] for text in texts]
+        length = min(max(min_length, *map(len, rows)), self.max_length) if self.causal else self.max_length
+        ids = [row + [special["pad"]] * (length - len(row)) for row in rows]
+        pooled = [len(row) - 1 if self.causal else length - 1 for row in rows]
+        return torch.tensor(ids, device=self.device), torch.tensor(pooled, device=self.device)
+
+    def unframe(self, input_ids: Tensor, special: SpecialTokens) -> list[TokenIds]:
+        """The tokens of each row without start, end and padding."""
+        texts = []
+        for row in input_ids.reshape(-1, input_ids.shape[-1]).tolist():
+            while len(row) > 1 and row[0] == special["pad"] != special["end"]:  # padded on the left
+                row = row[1:]
+            row = row[1:] if row[0] == special["start"] else row
+            texts.append(tuple(row[: row.index(special["end"])] if special["end"] in row else row))
+        return texts
+
+    def image_features(self, pixel_values: Tensor, **options: Any) -> Tensor:
+        """Raw features: not scaled to unit length."""
+        pixel_values = pixel_values.to(self.device, self.model.vision_model.dtype)
+        return self.model.get_image_features(pixel_values=pixel_values, **options).pooler_output
+
+    def vision_modules(self) -> list[nn.Module]:
+        """Every module that an image feature depends on."""
+        return [self.model.vision_model]

@@ -1,0 +1,56 @@
+"""Opening a base model, its processor and its tokenizer by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoProcessor, AutoTokenizer
+
+from . import TokenIds, family_of
+
+DEFAULT_MODEL = "google/siglip-base-patch16-224"
+
+
+def load_base_model(
+    name: str,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+) -> tuple[Any, Any]:
+    """A dual model, in float32 on the best device unless told otherwise, and its processor."""
+    source = {"revision": revision, "trust_remote_code": False}
+    try:
+        config = AutoConfig.from_pretrained(name, **source)
+    except (OSError, ValueError) as error:
+        raise OSError(f"Cannot open the model {name!r} as a folder or a Hub id: {_first_line(error)}") from error
+    family_of(config)
+    if not hasattr(config, "vision_config"):
+        raise ValueError(f"{name!r} is a text model alone; classifying images needs both towers.")
+    processor = AutoProcessor.from_pretrained(name, **source)
+    model = AutoModel.from_pretrained(name, config=config, dtype=dtype or torch.float32, **source)
+    device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    return model.to(device).requires_grad_(False), processor
+
+
+def find_tokenizer(name: str | None, revision: str | None = None) -> Any | None:
+    """The tokenizer stored with a model, or None for a model built from a config or saved without one."""
+    if not name:
+        return None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError, TypeError):
+        return None
+    # Given a folder without tokenizer files, transformers may build a tokenizer of special tokens alone.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def tokenize(tokenizer: Any, texts: Sequence[str]) -> list[TokenIds]:
+    """Token ids without start and end. Every family was trained on lower case, but SigLIP 2 leaves that to us."""
+    if not texts:
+        return []
+    encoded = tokenizer([text.lower() for text in texts], add_special_tokens=False, padding=False, verbose=False)
+    return [tuple(ids) for ids in encoded["input_ids"]]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

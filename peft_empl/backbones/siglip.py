@@ -1,0 +1,31 @@
+from typing import Any
+
+from torch import Tensor
+from transformers.models.siglip.modeling_siglip import SiglipOutput
+
+from .base import Backbone, SpecialTokens
+
+
+class SiglipBackbone(Backbone):
+    """SigLIP, and the fixed-resolution checkpoints of SigLIP 2. The text tower must see every position, unmasked."""
+
+    model_types = ("siglip", "siglip_text_model")
+    output_class = SiglipOutput
+    causal = False
+
+    def special_tokens(self, tokenizer: Any | None) -> SpecialTokens:
+        if tokenizer is not None:
+            return {"start": None, "end": tokenizer.eos_token_id, "pad": tokenizer.pad_token_id}
+        # The config's `eos_token_id` is CLIP's. SigLIP ends a text with its padding token.
+        pad = self.text_model.config.pad_token_id
+        return {"start": None, "end": pad, "pad": pad}
+
+    def project(self, pooled: Tensor) -> Tensor:
+        return self.text_model.head(pooled)
+
+    def features_of_pooler_output(self, pooler_output: Tensor) -> Tensor:
+        return pooler_output
+
+    @property
+    def logit_bias(self) -> float:
+        return self.model.logit_bias.item()

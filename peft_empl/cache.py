@@ -1,0 +1,61 @@
+"""A disk cache of float32 tensors that several runs can share."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from huggingface_hub.constants import HF_HOME
+from torch import Tensor
+
+CHECKSUM_BYTES = 8
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("PEFT_EMPL_CACHE") or Path(HF_HOME) / "peft-empl").expanduser()
+
+
+def digest(pieces: Iterable[Tensor | bytes | str]) -> str:
+    """A cache key that changes with any of the pieces."""
+    state = xxhash.xxh3_128()
+    for piece in pieces:
+        if isinstance(piece, Tensor):
+            state.update(f"{piece.dtype}{tuple(piece.shape)}".encode())
+            state.update(piece.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        else:
+            state.update(piece.encode() if isinstance(piece, str) else piece)
+    return state.hexdigest()
+
+
+class TensorCache:
+    """One file per flat tensor. A missing or damaged entry reads as None."""
+
+    def __init__(self, *folders: str) -> None:
+        self.folder = cache_root().joinpath(*folders)
+
+    def get(self, key: str) -> Tensor | None:
+        try:
+            content = self._path(key).read_bytes()
+        except FileNotFoundError:
+            return None
+        checksum, values = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
+        if checksum != xxhash.xxh3_64_digest(values):
+            return None
+        return torch.tensor(np.frombuffer(values, dtype="<f4"))
+
+    def put(self, key: str, tensor: Tensor) -> None:
+        values = tensor.detach().float().cpu().numpy().astype("<f4").tobytes()
+        path = self._path(key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        try:
+            draft.write_bytes(xxhash.xxh3_64_digest(values) + values)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _path(self, key: str) -> Path:
+        return self.folder / key[:2] / key

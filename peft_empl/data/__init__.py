@@ -1,0 +1,1 @@
+"""Datasets in; class names and cached image features out."""
