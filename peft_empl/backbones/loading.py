@@ -44,11 +44,15 @@ def find_tokenizer(name: str | None, revision: str | None = None) -> Any | None:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
 
-def tokenize(tokenizer: Any, texts: Sequence[str]) -> list[TokenIds]:
-    """Token ids without start and end. Every family was trained on lower case, but SigLIP 2 leaves that to us."""
+def tokenize(tokenizer: Any, texts: Sequence[str], opening: bool = False) -> list[TokenIds]:
+    """Token ids, without start and end, of texts that follow other words or else open a sentence.
+
+    Every family was trained on lower case. SigLIP 2's tokenizer leaves that to us, and the space before a word too.
+    """
     if not texts:
         return []
-    encoded = tokenizer([text.lower() for text in texts], add_special_tokens=False, padding=False, verbose=False)
+    spelled = [text.lower() if opening or not text else f" {text.lower()}" for text in texts]
+    encoded = tokenizer(spelled, add_special_tokens=False, padding=False, verbose=False)
     return [tuple(ids) for ids in encoded["input_ids"]]
 
 

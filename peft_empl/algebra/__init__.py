@@ -1,0 +1,1 @@
+"""What makes adapters combine, as functions of tensors."""

@@ -1,0 +1,61 @@
+"""Class statistics of unit image features: they add across adapters, and give a Gaussian discriminant."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SCATTER_RANK = 32
+
+
+@dataclass
+class ClassStatistics:
+    """The within-class scatter is `S = factorsᵀ factors + residual · I`. Computed in float64 on the CPU."""
+
+    counts: Tensor  # (classes,); zero for a class without images
+    means: Tensor  # (classes, size)
+    factors: Tensor  # (rank, size)
+    residual: float
+
+    def scatter(self) -> Tensor:
+        return self.factors.T @ self.factors + self.residual * torch.eye(self.means.shape[1], dtype=torch.float64)
+
+
+def measure(features: Tensor, labels: Tensor, num_classes: int) -> ClassStatistics:
+    """Exact statistics of raw features, read in chunks."""
+    size = features.shape[1]
+    counts = torch.bincount(labels, minlength=num_classes).double()
+    sums = torch.zeros(num_classes, size, dtype=torch.float64)
+    moments = torch.zeros(size, size, dtype=torch.float64)
+    for chunk, classes in zip(features.split(8192), labels.split(8192), strict=True):
+        units = torch.nn.functional.normalize(chunk.double(), dim=-1)
+        sums.index_add_(0, classes, units)
+        moments += units.T @ units
+    means = sums / counts.clamp(min=1)[:, None]
+    return ClassStatistics(counts, means, *_factorise(moments - sums.T @ means, size))
+
+
+def merge(parts: Sequence[ClassStatistics], classes: Sequence[Tensor], num_classes: int) -> ClassStatistics:
+    """The statistics of all the parts' images together. `classes` gives each part's classes their new indices."""
+    index = torch.cat(list(classes))
+    part_counts, part_means = torch.cat([part.counts for part in parts]), torch.cat([part.means for part in parts])
+    counts = part_counts.new_zeros(num_classes).index_add_(0, index, part_counts)
+    sums = part_means.new_zeros(num_classes, part_means.shape[1]).index_add_(0, index, part_counts[:, None] * part_means)
+    means = sums / counts.clamp(min=1)[:, None]
+    between_means = part_counts.sqrt()[:, None] * (part_means - means[index])  # zero unless a class is shared
+    factors = torch.cat([*(part.factors for part in parts), between_means])
+    return ClassStatistics(counts, means, factors, sum(part.residual for part in parts))
+
+
+def truncate(statistics: ClassStatistics, rank: int = SCATTER_RANK) -> ClassStatistics:
+    """Keep the scatter's leading eigenvectors and its trace."""
+    free = int(statistics.counts.sum() - (statistics.counts > 0).sum())
+    return ClassStatistics(statistics.counts, statistics.means, *_factorise(statistics.scatter(), min(rank, free)))
+
+
+def _factorise(scatter: Tensor, rank: int) -> tuple[Tensor, float]:
+    values, vectors = torch.linalg.eigh(scatter)
+    values, vectors = values.flip(0).clamp(min=0), vectors.flip(1)
+    residual = values[rank:].mean().item() if rank < len(values) else 0.0
+    return (values[:rank, None] - residual).clamp(min=0).sqrt() * vectors.T[:rank], residual

@@ -1,0 +1,149 @@
+"""The text tower, computed with no wasted work. Features and gradients equal the stock model's.
+
+The tower is cut in two before its last layer. Only the pooled position matters after that point, so the last layer
+runs on that position alone, and the Langevin chain can run it again and again at little cost.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .base import Backbone
+
+Embed = Callable[[Tensor], Tensor]
+
+
+class TextState(NamedTuple):
+    """All that the last layer needs to know about a batch of texts."""
+
+    hidden: Tensor  # (texts, width): the pooled position's state after the second-last layer
+    keys: Tensor  # (texts, heads, length, head width): the last layer's, of the other positions
+    values: Tensor
+    visible: Tensor  # (texts, length): the other positions that the pooled one attends to
+
+
+def encode(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> Tensor:
+    """Raw features, (texts, feature size), of framed token ids."""
+
+    def features(ids: Tensor, pooled: Tensor) -> tuple[Tensor]:
+        return (last_layer(backbone, _early_layers(backbone, ids, pooled, embed)),)
+
+    return _in_chunks(features, backbone, ids, pooled)[0]
+
+
+def encode_state(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> TextState:
+    return TextState(*_in_chunks(lambda *chunk: _early_layers(backbone, *chunk, embed), backbone, ids, pooled))
+
+
+def last_layer(backbone: Backbone, state: TextState) -> Tensor:
+    """Raw features. `state.hidden` may have leading dimensions, such as one per image, that share the other fields."""
+    layer, dtype = backbone.text_model.encoder.layers[-1], backbone.token_embedding.weight.dtype
+    attention, hidden = layer.self_attn, state.hidden
+
+    normed = layer.layer_norm1(hidden.to(dtype))
+    query, key, value = (
+        project(normed).to(hidden.dtype).unflatten(-1, (attention.num_heads, -1))
+        for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
+    to_others = torch.einsum("...thd,thld->...thl", query, state.keys).masked_fill(~state.visible[:, None], -torch.inf)
+    to_itself = (query * key).sum(-1, keepdim=True)
+    weights = (torch.cat([to_others.to(hidden.dtype), to_itself], -1) * attention.scale).softmax(-1)
+    attended = torch.einsum("...thl,thld->...thd", weights[..., :-1], state.values) + weights[..., -1:] * value
+
+    hidden = hidden + attention.out_proj(attended.flatten(-2).to(dtype))
+    hidden = hidden + layer.mlp(layer.layer_norm2(hidden.to(dtype)))
+    return backbone.project(backbone.text_model.final_layer_norm(hidden.to(dtype))).to(hidden.dtype)
+
+
+def _early_layers(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> TextState:
+    *layers, last = backbone.text_model.encoder.layers
+    length = ids.shape[1]
+    packing = _SharedPrefixes(ids, pooled) if backbone.causal else _AllPositions(ids)
+    positions = torch.arange(length, device=ids.device).expand_as(ids)
+
+    def by_head(attention: Any, tokens: Tensor) -> Tensor:
+        return packing.unpack(tokens).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
+
+    hidden = embed(packing.pack(ids)) + backbone.text_model.embeddings.position_embedding(packing.pack(positions))
+    for layer in layers:
+        attention, normed = layer.self_attn, layer.layer_norm1(hidden)
+        query, key, value = (
+            by_head(attention, project(normed)) for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        attended = _attend(query * attention.scale, key, value, backbone.causal)
+        hidden = hidden + attention.out_proj(packing.pack(attended.transpose(1, 2).flatten(2)))
+        hidden = hidden + layer.mlp(layer.layer_norm2(hidden))
+
+    normed = last.layer_norm1(hidden)
+    precise = torch.promote_types(hidden.dtype, torch.float32)
+    return TextState(
+        hidden=packing.unpack(hidden)[positions == pooled[:, None]].to(precise),
+        keys=by_head(last.self_attn, last.self_attn.k_proj(normed)).to(precise).contiguous(),
+        values=by_head(last.self_attn, last.self_attn.v_proj(normed)).to(precise).contiguous(),
+        visible=positions < pooled[:, None],
+    )
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+    # At these lengths plain products beat the fused kernel, whose backward pass is slow in bfloat16 on a CPU.
+    scores = query @ key.mT
+    if causal:
+        scores = scores + torch.full_like(scores[0, 0], -torch.inf).triu(1)
+    return scores.softmax(-1) @ value
+
+
+class _AllPositions:
+    """Converts between a (texts, length) grid and the flat list of tokens that the linear layers see."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self.shape = ids.shape
+
+    def pack(self, grid: Tensor) -> Tensor:
+        return grid.flatten(0, 1)
+
+    def unpack(self, tokens: Tensor) -> Tensor:
+        return tokens.unflatten(0, self.shape)
+
+
+class _SharedPrefixes(_AllPositions):
+    """In a causal tower, texts that begin alike have the same states that far. Keeps each once, and no padding."""
+
+    def __init__(self, ids: Tensor, pooled: Tensor) -> None:
+        super().__init__(ids)
+        token_after: dict[tuple[int, int], int] = {}
+        cell_of_token: list[int] = []
+        token_of_cell: list[int] = []
+        for row, last in zip(ids.tolist(), pooled.tolist(), strict=True):
+            token = -1
+            for position, token_id in enumerate(row):
+                if position <= last:
+                    token = token_after.setdefault((token, token_id), len(cell_of_token))
+                    if token == len(cell_of_token):
+                        cell_of_token.append(len(token_of_cell))
+                token_of_cell.append(token)
+        self.cell_of_token = torch.tensor(cell_of_token, device=ids.device)
+        self.token_of_cell = torch.tensor(token_of_cell, device=ids.device)
+
+    def pack(self, grid: Tensor) -> Tensor:
+        return super().pack(grid).index_select(0, self.cell_of_token)
+
+    def unpack(self, tokens: Tensor) -> Tensor:
+        return super().unpack(tokens.index_select(0, self.token_of_cell))
+
+
+def _in_chunks(
+    compute: Callable[[Tensor, Tensor], tuple[Tensor, ...]], backbone: Backbone, ids: Tensor, pooled: Tensor
+) -> tuple[Tensor, ...]:
+    """Bound the memory: many texts go in chunks, which the backward pass computes again one by one."""
+    tokens_at_once = 3072 if backbone.device.type == "cpu" else 16384
+    if ids.numel() <= tokens_at_once:
+        return compute(ids, pooled)
+    size = max(tokens_at_once // 2 // ids.shape[1], 1)
+    chunks = [
+        checkpoint(compute, *chunk, use_reentrant=False) if torch.is_grad_enabled() else compute(*chunk)
+        for chunk in zip(ids.split(size), pooled.split(size), strict=True)
+    ]
+    return tuple(torch.cat(pieces) for pieces in zip(*chunks, strict=True))

@@ -1,0 +1,53 @@
+"""Telling models apart: loosely, to match an adapter with its base model, and exactly, to key a cache."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from ..cache import digest
+
+# A probe's numbers have unit variance. Rounding the weights to bfloat16 moves them by about 0.002.
+PROBE_TOLERANCE = 0.03
+
+
+@torch.no_grad()
+def probe(tower: Any) -> list[float]:
+    """A few projections of a tower's weights. Unlike a hash, they survive another dtype and added tokens."""
+    numbers = []
+    for layer in (tower.encoder.layers[0], tower.encoder.layers[-1]):
+        weights = layer.mlp.fc2.weight.flatten()[:65536].cpu().double()
+        waves = torch.outer(torch.tensor([1.0, 2.0, 3.0]), torch.arange(len(weights))).double().cos()
+        numbers += (waves @ weights * 2**0.5 / weights.norm()).tolist()
+    return [round(number, 4) for number in numbers]
+
+
+def probes_agree(first: Sequence[float] | None, second: Sequence[float] | None) -> bool:
+    """None stands for a tower that the model does not have."""
+    if first is None or second is None:
+        return True
+    return len(first) == len(second) and all(abs(a - b) <= PROBE_TOLERANCE for a, b in zip(first, second, strict=True))
+
+
+def fingerprint(modules: Iterable[nn.Module]) -> str:
+    """Changes with any weight, and with any switch of a PEFT adapter inside the modules."""
+    pieces: list[Tensor | str] = []
+    for module in modules:
+        pieces += [*module.state_dict().values(), _adapter_switches(module)]
+    return digest(pieces)
+
+
+def revision_stamp(modules: Iterable[nn.Module]) -> list[object]:
+    """As `fingerprint`, but cheap enough for every call, and comparable within one process only."""
+    stamp: list[object] = []
+    for module in modules:
+        stamp += [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in module.parameters()]
+        stamp.append(_adapter_switches(module))
+    return stamp
+
+
+def _adapter_switches(module: nn.Module) -> str:
+    layers = [layer for layer in module.modules() if isinstance(layer, BaseTunerLayer)]
+    return str([(layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)) for layer in layers])

@@ -1,0 +1,1 @@
+"""Losses, as functions of tensors. `docs/methods.md` states the maths."""
