@@ -1,0 +1,38 @@
+"""Few-shot prompt adapters for CLIP and SigLIP. Importing the package registers the method with PEFT."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .adapter import EMPLConfig
+    from .composition import compose
+    from .inference import PromptClassifier
+    from .training import EMPLTrainer, EMPLTrainingArguments
+
+__all__ = ["EMPLConfig", "EMPLTrainer", "EMPLTrainingArguments", "PromptClassifier", "compose"]
+
+# Imported on first use: the libraries behind them take seconds to load.
+_HOMES = {
+    "EMPLConfig": "adapter",
+    "EMPLTrainer": "training",
+    "EMPLTrainingArguments": "training",
+    "PromptClassifier": "inference",
+    "compose": "composition",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# Registering imports PEFT and torch. The command line does that itself, once it has parsed its flags.
+if not sys.argv or Path(sys.argv[0]).stem != "peft-empl":
+    import_module(".adapter", __name__)

@@ -63,7 +63,7 @@ def dual_forward(
         image_embeds = backbone.image_features(pixel_values, **resizing)
 
     fields = dict(stock(**inputs, return_dict=True)) if any(map(options.get, STOCK_OUTPUTS)) else {}
-    scorer = Scorer(adapter, names, prompt_only, samples=None if labels is None else 0)
+    scorer = Scorer(adapter, names, samples=None if labels is None else 0)
     if labels is None:
         _warn_of_template(names, adapter.config)
     else:
@@ -74,7 +74,7 @@ def dual_forward(
         with torch.no_grad():  # the logits are for show: a second graph would double the step's cost
             scorer.features = scorer.features if step.features is None else step.features
 
-    logits = scorer(image_embeds)
+    logits = scorer(image_embeds, prompt_only)
     fields |= {"logits_per_image": logits, "logits_per_text": logits.T, "image_embeds": unit(image_embeds)}
     output = backbone.output_class(**{**fields, "text_embeds": scorer.features.mean(1)})
     return output.to_tuple() if return_dict is False else output

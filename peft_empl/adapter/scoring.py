@@ -25,33 +25,32 @@ class Scorer:
         self,
         adapter: Adapter,
         names: Sequence[TokenIds],
-        prompt_only: bool = False,
         samples: int | None = None,
         encode: Encode | None = None,
         view: str | None = None,
     ) -> None:
         self.adapter = adapter
         self.names = names
-        self.prompt_only = prompt_only
         self.samples = adapter.config.prediction_samples if samples is None else samples
         self.encode = encode or adapter.features
         self.view = view or view_of(adapter.config, names)
 
         known, pairs = names_by_view(adapter.config), None if view else split_pairs(adapter.config, names)
         self.factors = [
-            (Scorer(adapter, known[factor], prompt_only, samples, encode, factor), index)
+            (Scorer(adapter, known[factor], samples, encode, factor), index)
             for factor, index in (pairs or {}).items()
         ]
 
     @cached_property
     def features(self) -> Tensor:
         """(names, prompts, size)"""
-        return self.encode(self.names, self.adapter.context(self.view if self.adapter.config.separate_views else None))
+        return self.encode(self.names, self.adapter.context(self.view))
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, prompt_only: bool = False) -> Tensor:
         """(images, names), from raw image features."""
         if self.factors:  # a pair's log-probability is the sum of its views'
-            return torch.stack([scorer(images).log_softmax(-1)[:, index] for scorer, index in self.factors]).sum(0)
+            terms = [scorer(images, prompt_only).log_softmax(-1)[:, index] for scorer, index in self.factors]
+            return torch.stack(terms).sum(0)
 
         backbone = self.adapter.backbone
         if self.samples:
@@ -60,15 +59,14 @@ class Scorer:
             logits = class_logits(images, self.features, backbone.logit_scale)
         logits = logits + backbone.logit_bias
 
-        if not self.prompt_only and (found := discriminant_for(self.adapter, self.names, self.view)):
+        if not prompt_only and (found := discriminant_for(self.adapter, self.names, self.view)):
             columns, discriminant = found
             logits = share_out(logits, columns, discriminant, unit(images))
         return logits
 
     @cached_property
     def _sampling_state(self) -> tuple:
-        view = self.view if self.adapter.config.separate_views else None
-        return sampling_state(self.adapter, self.names, self.adapter.context(view))
+        return sampling_state(self.adapter, self.names, self.adapter.context(self.view))
 
     def _sampled_logits(self, images: Tensor) -> Tensor:
         config = self.adapter.config

@@ -44,6 +44,10 @@ class Backbone(ABC):
     def logit_bias(self) -> float: ...
 
     @property
+    @abstractmethod
+    def feature_size(self) -> int: ...
+
+    @property
     def logit_scale(self) -> float:
         return self.model.logit_scale.detach().double().exp().item()
 
@@ -94,3 +98,7 @@ class Backbone(ABC):
     def vision_modules(self) -> list[nn.Module]:
         """Every module that an image feature depends on."""
         return [self.model.vision_model]
+
+    def text_modules(self) -> list[nn.Module]:
+        """Every module that a text feature depends on."""
+        return [self.text_model]

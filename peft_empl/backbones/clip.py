@@ -35,5 +35,12 @@ class ClipBackbone(Backbone):
     def logit_bias(self) -> float:
         return 0.0
 
+    @property
+    def feature_size(self) -> int:
+        return self.model.config.projection_dim
+
     def vision_modules(self) -> list[nn.Module]:
         return [self.model.vision_model, self.model.visual_projection]
+
+    def text_modules(self) -> list[nn.Module]:
+        return [self.text_model, self.model.text_projection]

@@ -29,3 +29,7 @@ class SiglipBackbone(Backbone):
     @property
     def logit_bias(self) -> float:
         return self.model.logit_bias.item()
+
+    @property
+    def feature_size(self) -> int:
+        return self.text_model.head.out_features

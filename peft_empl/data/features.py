@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..backbones import Backbone
+from ..backbones.identity import fingerprint
 from ..cache import TensorCache, digest
 from .images import ImageSource, content_key, open_image
 
@@ -17,6 +17,11 @@ Item = TypeVar("Item")
 
 # Part of the cache key: raise it whenever `open_image` starts to return other pixels.
 DECODING_VERSION = "1"
+
+
+class Encoded(NamedTuple):
+    features: Tensor  # (images, size): raw, float32, on the CPU
+    ids: Tensor  # (images,): equal for equal content
 
 
 def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -38,29 +43,29 @@ class ImageEncoder:
         with torch.autocast(self.backbone.device.type, enabled=False):
             return self.backbone.image_features(pixels["pixel_values"]).float().cpu()
 
-    def encode_cached(self, images: Sequence[ImageSource], progress: bool = True) -> Tensor:
-        """Raw features of any number of images; only those that the disk cache lacks are encoded."""
+    def encode_cached(self, images: Sequence[ImageSource], progress: bool = True) -> Encoded:
+        """Any number of images; only those that the disk cache lacks are encoded."""
         cache = TensorCache("images", self._fingerprint())
-        keys = [content_key(image) for image in images]
-        features = {key: cache.get(key) for key in keys}
-        missing = {key: row for row, key in enumerate(keys) if features[key] is None}
+        features, ids = torch.empty(len(images), self.backbone.feature_size), []
+        missing: dict[str, list[int]] = {}
+        for row, image in enumerate(images):
+            key = content_key(image)
+            ids.append(int(key[:15], 16))
+            if (feature := cache.get(key)) is None:
+                missing.setdefault(key, []).append(row)
+            else:
+                features[row] = feature
+
         with tqdm(total=len(missing), desc="Encoding", unit="image", disable=not (progress and missing)) as bar:
-            for batch in batches(missing, self.batch_size):
-                for key, feature in zip(batch, self.encode([images[missing[key]] for key in batch]), strict=True):
+            for keys in batches(missing, self.batch_size):
+                for key, feature in zip(keys, self.encode([images[missing[key][0]] for key in keys]), strict=True):
                     cache.put(key, feature)
-                    features[key] = feature
-                bar.update(len(batch))
-        return torch.stack([feature for key in keys if (feature := features[key]) is not None])
+                    features[missing[key]] = feature
+                bar.update(len(keys))
+        return Encoded(features, torch.tensor(ids))
 
     def _fingerprint(self) -> str:
         """Everything but the image that a feature depends on."""
         processor = self.image_processor
-        pieces: list[Tensor | str] = [DECODING_VERSION, type(processor).__name__, processor.to_json_string()]
-        for module in self.backbone.vision_modules():
-            pieces += module.state_dict().values()
-            pieces += [
-                str((layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)))
-                for layer in module.modules()
-                if isinstance(layer, BaseTunerLayer)
-            ]
-        return digest(pieces)
+        tower = fingerprint(self.backbone.vision_modules())
+        return digest([DECODING_VERSION, type(processor).__name__, processor.to_json_string(), tower])

@@ -1,0 +1,1 @@
+"""Saving, loading and pushing adapters, and their model cards."""

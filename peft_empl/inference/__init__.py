@@ -1,0 +1,5 @@
+"""Classifying images with an adapter."""
+
+from .classifier import PromptClassifier
+
+__all__ = ["PromptClassifier"]

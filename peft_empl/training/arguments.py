@@ -1,0 +1,61 @@
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainingArguments
+
+from ..adapter import EMPLConfig
+
+DEFAULT_STEPS = 30
+
+#: What a preset of `EMPLConfig` needs from the optimiser.
+PRESETS: dict[str, dict[str, Any]] = {
+    "proda": {"max_steps": 64},  # a step trains 4 of the 32 prompts
+    "algebra-paper": {
+        "optim": "sgd",
+        "learning_rate": 0.01,
+        "lr_scheduler_type": "constant",
+        "per_device_train_batch_size": 512,
+        "num_train_epochs": 20,
+        "max_grad_norm": 0.0,
+    },
+}
+
+
+@dataclass
+class EMPLTrainingArguments(TrainingArguments):
+    """`TrainingArguments` with the default recipe. It runs for 30 steps unless given `max_steps` or epochs."""
+
+    label_column: str | None = None
+    image_column: str | None = None
+    class_statistics: bool = True
+    #: Run the text tower in bfloat16. None: where the hardware has matrix units for it. The context stays float32.
+    fast_steps: bool | None = None
+
+    learning_rate: float = 0.02
+    lr_scheduler_type: str = "cosine"
+    max_grad_norm: float = 1.0
+    optim: str = "adamw_torch"
+    num_train_epochs: float = 0
+    # A step costs the same whatever its images, so it takes many.
+    per_device_train_batch_size: int = 2048
+    logging_steps: float = 1
+    logging_nan_inf_filter: bool = False
+    save_strategy: str = "no"
+    report_to: Any = "none"
+    remove_unused_columns: bool = False
+    dataloader_pin_memory: bool = False
+    ddp_find_unused_parameters: bool | None = False
+
+    def __post_init__(self) -> None:
+        if self.max_steps == 0 or self.max_steps < -1:  # type: ignore[has-type]
+            raise ValueError(f"`max_steps` must be 1 or more, not {self.max_steps}.")  # type: ignore[has-type]
+        if self.max_steps < 0 and not self.num_train_epochs:  # type: ignore[has-type]
+            self.max_steps = DEFAULT_STEPS
+        self.label_names = ["labels"]
+        super().__post_init__()
+
+    @classmethod
+    def from_preset(cls, name: str, output_dir: str, **changes: Any) -> "EMPLTrainingArguments":
+        """The optimiser's settings that go with `EMPLConfig.from_preset(name)`."""
+        EMPLConfig.from_preset(name)  # refuses an unknown name
+        return cls(output_dir, **{**PRESETS.get(name, {}), **changes})

@@ -1,0 +1,66 @@
+"""What the Trainer's loop needs around a step: its batches, its precision and its progress bar."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import TrainerCallback
+
+from ..backbones import Backbone
+
+# Below this width, converting the weights costs more than the faster products save.
+MIN_WIDTH_FOR_BFLOAT16 = 256
+
+
+class FeatureBatches:
+    """Shuffled batches of features. Every process gets the same ones, as they share out class names, not images."""
+
+    def __init__(self, input_ids: Tensor, features: Tensor, labels: Tensor, batch_size: int, seed: int) -> None:
+        self.input_ids, self.features, self.labels = input_ids, features, labels
+        self.batch_size, self.seed = batch_size, seed
+        self.dataset = labels  # the Trainer counts its examples here
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.labels) / self.batch_size)
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(self.seed + self.epoch))
+        for rows in order.tensor_split(len(self)):
+            yield {"input_ids": self.input_ids, "image_embeds": self.features[rows], "labels": self.labels[rows]}
+
+
+def bfloat16_pays(backbone: Backbone) -> bool:
+    weight = backbone.token_embedding.weight
+    if weight.dtype != torch.float32 or weight.shape[1] < MIN_WIDTH_FOR_BFLOAT16:
+        return False
+    if weight.device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    units = torch.cpu.get_capabilities() if weight.device.type == "cpu" else {}
+    return bool(units.get("avx512_bf16") or units.get("amx_bf16"))
+
+
+class Progress(TrainerCallback):
+    """One bar on standard error, in place of a line a step on standard output."""
+
+    bar: Any = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        hidden = args.disable_tqdm or not state.is_world_process_zero
+        self.bar = tqdm(total=state.max_steps, initial=state.global_step, desc="Training", unit="step", disable=hidden)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "task" in logs:
+            self.bar.set_postfix(loss=f"{logs['task']:.3f}", refresh=False)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar.close()
