@@ -1,6 +1,7 @@
 """A disk cache of float32 tensors that several runs can share."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,10 +13,24 @@ from huggingface_hub.constants import HF_HOME
 from torch import Tensor
 
 CHECKSUM_BYTES = 8
+SECTIONS = ("images", "texts", "spectra")
 
 
 def cache_root() -> Path:
     return Path(os.environ.get("PEFT_EMPL_CACHE") or Path(HF_HOME) / "peft-empl").expanduser()
+
+
+def cache_size() -> tuple[int, int]:
+    """The number of entries, and their bytes."""
+    sizes = [path.stat().st_size for name in SECTIONS for path in (cache_root() / name).rglob("*") if path.is_file()]
+    return len(sizes), sum(sizes)
+
+
+def clear_cache() -> None:
+    # Only our own folders: PEFT_EMPL_CACHE may name a folder that holds other things too.
+    for name in SECTIONS:
+        if (cache_root() / name).exists():
+            shutil.rmtree(cache_root() / name)
 
 
 def digest(pieces: Iterable[Tensor | bytes | str]) -> str:

@@ -14,11 +14,11 @@ IMAGES_AT_ONCE = 16
 
 
 def chain_over(
-    adapter: Adapter, state: TextState, num_prompts: int, num_unseen: int, steps: int
+    adapter: Adapter, state: TextState, num_prompts: int, num_unseen: int, steps: int, moves: str | None = None
 ) -> tuple[Chain, TextState]:
     """The chain, and the part of `state` that it moves. The state's last names are the unseen ones."""
     config = adapter.config
-    first_moving = 0 if config.chain_moves == "all" else len(state.hidden) - num_unseen * num_prompts
+    first_moving = 0 if (moves or config.chain_moves) == "all" else len(state.hidden) - num_unseen * num_prompts
     moving = TextState(*(field[first_moving:] for field in state))
     fixed = None
     if first_moving:

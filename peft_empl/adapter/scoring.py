@@ -37,8 +37,7 @@ class Scorer:
 
         known, pairs = names_by_view(adapter.config), None if view else split_pairs(adapter.config, names)
         self.factors = [
-            (Scorer(adapter, known[factor], samples, encode, factor), index)
-            for factor, index in (pairs or {}).items()
+            (Scorer(adapter, known[factor], samples, encode, factor), index) for factor, index in (pairs or {}).items()
         ]
 
     @cached_property

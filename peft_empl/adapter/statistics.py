@@ -143,7 +143,10 @@ def _response(adapter: Adapter) -> Tensor:
         ramp = torch.linspace(0, 6, backbone.model.config.vision_config.image_size)
         waves = torch.stack([(ramp[:, None] * tone).sin() * (ramp * (4 - tone)).cos() for tone in (1, 2, 3)])
         with torch.autocast(backbone.device.type, enabled=False):
-            adapter.memo["response"] = (stamp, unit(backbone.image_features(waves[None])[0, :RESPONSE_SIZE]).float().cpu())
+            adapter.memo["response"] = (
+                stamp,
+                unit(backbone.image_features(waves[None])[0, :RESPONSE_SIZE]).float().cpu(),
+            )
     return adapter.memo["response"][1]
 
 

@@ -61,6 +61,7 @@ def _candidates(adapter: Adapter, classes: Sequence[TokenIds]) -> list[TokenIds]
         return [(token,) for token in range(config.record["vocab_size"]) if token not in taken]
 
     names = [tokenizer.decode(name) for name in classes] + list(config.excluded_words)
+    names += [record["text"] for part in config.parts for record in part["classes"]]
     words = [word for word in config.unseen_words or bundled_nouns() if not any(overlaps(word, n) for n in names)]
     taken_names = {(), *classes}
     return [ids for ids in dict.fromkeys(tokenize(tokenizer, words)) if ids not in taken_names]

@@ -60,7 +60,9 @@ def check_config(config: "EMPLConfig") -> None:
     if config.regularizer == "multi_view" and len(set(config.regularizer_words or [])) < 2:
         raise ValueError("The multi-view regulariser needs `regularizer_words`: two or more labels of the other view.")
     if config.pair_template is not None and len(template_fields(config.pair_template)) < 2:
-        raise ValueError(f"`pair_template` must name two views, as in '{{color}} {{object}}': {config.pair_template!r}.")
+        raise ValueError(
+            f"`pair_template` must name two views, as in '{{color}} {{object}}': {config.pair_template!r}."
+        )
     if config.base is not None and not 0 < config.base["width"] <= MAX_WIDTH:
         raise ValueError(f"The base model's width must be between 1 and {MAX_WIDTH}.")
     _check_parts(config.parts)

@@ -32,3 +32,10 @@ def share_out(logits: Tensor, columns: Tensor, discriminant: Discriminant, image
     with torch.autocast(logits.device.type, enabled=False):
         evidence = images.to(logits) @ discriminant.weight.to(logits).T + discriminant.bias.to(logits)
     return logits.index_copy(1, columns, (known + evidence).log_softmax(-1) + known.logsumexp(-1, keepdim=True))
+
+
+def draw_features(statistics: ClassStatistics, per_class: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Draws from N(m_c, Σ) for every class, and their labels."""
+    labels = torch.arange(len(statistics.means)).repeat_interleave(per_class)
+    noise = torch.randn(len(labels), statistics.means.shape[1], generator=generator)
+    return statistics.means.float()[labels] + noise @ torch.linalg.cholesky(covariance(statistics)).float().T, labels

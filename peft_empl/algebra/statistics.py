@@ -41,7 +41,9 @@ def merge(parts: Sequence[ClassStatistics], classes: Sequence[Tensor], num_class
     index = torch.cat(list(classes))
     part_counts, part_means = torch.cat([part.counts for part in parts]), torch.cat([part.means for part in parts])
     counts = part_counts.new_zeros(num_classes).index_add_(0, index, part_counts)
-    sums = part_means.new_zeros(num_classes, part_means.shape[1]).index_add_(0, index, part_counts[:, None] * part_means)
+    sums = part_means.new_zeros(num_classes, part_means.shape[1]).index_add_(
+        0, index, part_counts[:, None] * part_means
+    )
     means = sums / counts.clamp(min=1)[:, None]
     between_means = part_counts.sqrt()[:, None] * (part_means - means[index])  # zero unless a class is shared
     factors = torch.cat([*(part.factors for part in parts), between_means])

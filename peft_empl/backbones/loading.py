@@ -1,6 +1,7 @@
 """Opening a base model, its processor and its tokenizer by name."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ def load_base_model(
     revision: str | None = None,
 ) -> tuple[Any, Any]:
     """A dual model, in float32 on the best device unless told otherwise, and its processor."""
+    # An adapter records this name, and must find the folder from anywhere.
+    name = str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
     source = {"revision": revision, "trust_remote_code": False}
     try:
         config = AutoConfig.from_pretrained(name, **source)

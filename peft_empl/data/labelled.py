@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .images import ImageSource
 from .names import read_as_words
+from .splits import load_splits, training_split
 from .tables import image_column_of, label_column_of
 
 UNLABELLED = ("", "-1")
@@ -88,7 +89,9 @@ class LabelledImages:
             labels[:, list(moves.values())] = self.labels[:, list(moves)]
         else:
             labels = torch.tensor([moves.get(index, -1) for index in range(len(self.classes))])[self.labels]
-        names = [name if source is None else self.classes[source] for name, source in zip(classes, sources, strict=True)]
+        names = [
+            name if source is None else self.classes[source] for name, source in zip(classes, sources, strict=True)
+        ]
         left_out = self.left_out + [name for index, name in enumerate(self.classes) if index not in moves]
         kept = LabelledImages(self.rows, names, labels, left_out)
         return kept.select(labels.any(1) if self.multi_label else labels >= 0)
@@ -156,3 +159,10 @@ def _read_labels(rows: Dataset, column: str) -> tuple[list[str], Tensor]:
     for row, names in enumerate(named):
         labels[row, [index[name] for name in names if name in index]] = True
     return list(classes), labels
+
+
+def read_training_rows(
+    source: str, label_column: str | None, image_column: str | None, classes: Sequence[str] | None
+) -> LabelledImages:
+    data = LabelledImages.of(training_split(load_splits(source)), label_column, image_column)
+    return data.keep(classes) if classes else data

@@ -42,7 +42,9 @@ def class_records(tokenizer: Any, labels: Sequence[str], room: int) -> list[Clas
         if len(ids) > room:
             raise ValueError(f"The class name {label!r:.80} takes {len(ids)} tokens; the model has room for {room}.")
         if ids in records:
-            raise ValueError(f"The classes {records[ids]['label']!r} and {label!r} read alike to the model; rename one.")
+            raise ValueError(
+                f"The classes {records[ids]['label']!r} and {label!r} read alike to the model; rename one."
+            )
         if unknown in ids:
             warnings.warn(f"The tokenizer cannot spell all of the class name {label!r}.", stacklevel=2)
         other_spelling = list(typed_ids) if tuple(typed_ids) != ids else None

@@ -44,6 +44,10 @@ def pick_split(splits: Splits, name: str) -> Dataset:
     raise ValueError(f"The dataset has no split {name!r}; it has {', '.join(map(repr, splits))}.")
 
 
+def training_split(splits: Splits) -> Dataset:
+    return next(iter(splits.values())) if len(splits) == 1 else pick_split(splits, "train")
+
+
 def held_out_split(splits: Splits) -> str | None:
     return next((name for name in ("test", "validation") if name in splits), None)
 

@@ -1,14 +1,17 @@
 """An adapter's figures on labelled images, beside the base model's."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..adapter.prompts import active_adapter
 from ..backbones import backbone_of
 from ..backbones.loading import tokenize
+from ..data.features import Encoded
 from ..data.labelled import LabelledImages
-from ..data.names import read_as_words
+from ..data.names import class_records, read_as_words
 from ..inference import PromptClassifier
 from ..objectives.learners import unit
 from .metrics import Classification, MultiLabel
@@ -17,17 +20,22 @@ from .metrics import Classification, MultiLabel
 def report(
     classifier: PromptClassifier,
     data: LabelledImages,
+    encoded: Encoded | None = None,
     prompt_only: bool = False,
     samples: int | None = None,
-    progress: bool = True,
 ) -> dict[str, Any]:
     """Each metric, and the same under `zero_shot_...`, choosing among the data's classes."""
     if len(data.classes) < 2:
         raise ValueError(f"Evaluation needs two classes or more; the data has only {data.classes[0]!r}.")
     if not len(data):
         raise ValueError("The data has no image of these classes.")
-    classifier.logits(torch.empty(0, backbone_of(classifier.model).feature_size), data.classes, True, samples)
-    features = classifier.encoder.encode_cached(data.images, progress).features  # after the names are found good
+    adapter = active_adapter(classifier.model)
+    class_records(classifier.processor.tokenizer, data.classes, adapter.room)  # a bad name stops us before encoding
+    features, ids = encoded or classifier.encoder.encode_cached(data.images)
+    if "empl_image_ids" in adapter.tensors and (
+        seen := int(torch.isin(ids, adapter.tensors["empl_image_ids"].cpu()).sum())
+    ):
+        warnings.warn(f"{seen} of the {len(data)} images are training images, so this is no fair test.", stacklevel=2)
 
     similarity = _name_similarity(classifier, data.classes) if data.multi_label else None
     tuned = _metrics(classifier.logits(features, data.classes, prompt_only, samples), data, similarity)

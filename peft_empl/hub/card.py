@@ -76,7 +76,9 @@ def render_card(name: str, config: EMPLConfig, recipe: dict[str, Any], results: 
         config=config,
         views=classes_by_view(config.parts),
         listed=LISTED_CLASSES,
-        counts=[count for part in config.parts if part["statistics"] for count in part["statistics"]["counts"] if count],
+        counts=[
+            count for part in config.parts if part["statistics"] for count in part["statistics"]["counts"] if count
+        ],
         settings={**settings_of(config), **recipe},
         results=results,
         titles=METRIC_TITLES,

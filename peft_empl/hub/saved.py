@@ -16,6 +16,7 @@ from ..adapter.records import classes_by_view
 from ..adapter.tensors import SAVED_PREFIX, Tensors, checked
 from ..adapter.tuner import saved_tensors
 from ..backbones import backbone_of
+from ..backbones.loading import load_base_model
 from .card import Result, render_card
 from .files import create_repo, find_file, write_together
 
@@ -60,6 +61,14 @@ class SavedAdapter:
     @property
     def classes(self) -> list[str]:
         return [record["label"] for records in classes_by_view(self.config.parts).values() for record in records]
+
+    def load_base_model(self, base_model: Any = None, device: Any = None, dtype: Any = None) -> tuple[Any, Any]:
+        """The model that the adapter names, or a copy of it at `base_model`, and its processor."""
+        if base_model:
+            return load_base_model(os.fspath(base_model), device, dtype)
+        if not self.config.base_model_name_or_path:
+            raise ValueError("The adapter does not name its base model; pass `base_model`.")
+        return load_base_model(self.config.base_model_name_or_path, device, dtype, self.config.revision)
 
     def attach_to(self, base_model: Any, trainable: bool = False) -> Any:
         """The base model with this adapter, as a `PeftModel`."""

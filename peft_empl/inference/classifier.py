@@ -14,7 +14,7 @@ from ..adapter.regularizers import fill_template
 from ..adapter.scoring import Scorer
 from ..backbones import TokenIds, backbone_of
 from ..backbones.identity import fingerprint, revision_stamp
-from ..backbones.loading import load_base_model, tokenize
+from ..backbones.loading import tokenize
 from ..cache import TensorCache, digest
 from ..data.features import ImageEncoder, batches
 from ..data.images import ImageSource
@@ -57,10 +57,7 @@ class PromptClassifier:
     ) -> "PromptClassifier":
         """Open an adapter's folder or Hub id, on the base model that it names or on a copy at `base_model`."""
         saved = SavedAdapter.load(adapter, revision)
-        name = base_model or saved.config.base_model_name_or_path
-        if not name:
-            raise ValueError("The adapter does not name its base model; pass `base_model`.")
-        model, processor = load_base_model(os.fspath(name), device, dtype, None if base_model else saved.config.revision)
+        model, processor = saved.load_base_model(base_model, device, dtype)
         return cls(saved.attach_to(model), processor)
 
     @property
@@ -87,7 +84,11 @@ class PromptClassifier:
         return fill_template(template, labels)
 
     def predict(
-        self, images: Images, classes: Sequence[str] | None = None, prompt_only: bool = False, samples: int | None = None
+        self,
+        images: Images,
+        classes: Sequence[str] | None = None,
+        prompt_only: bool = False,
+        samples: int | None = None,
     ) -> Any:
         """The class of one image, or a list for many. A multi-label adapter gives each image a list of classes."""
         names = self._names(classes)
@@ -99,7 +100,11 @@ class PromptClassifier:
         return answers[0] if probabilities.ndim == 1 else answers
 
     def predict_proba(
-        self, images: Images, classes: Sequence[str] | None = None, prompt_only: bool = False, samples: int | None = None
+        self,
+        images: Images,
+        classes: Sequence[str] | None = None,
+        prompt_only: bool = False,
+        samples: int | None = None,
     ) -> Tensor:
         """(classes,) for one image, (images, classes) for many. `samples` turns on EMPL's sampled prediction."""
         if isinstance(images, Image.Image | str | os.PathLike | dict):
@@ -113,7 +118,11 @@ class PromptClassifier:
 
     @torch.no_grad()
     def logits(
-        self, features: Tensor, classes: Sequence[str] | None = None, prompt_only: bool = False, samples: int | None = None
+        self,
+        features: Tensor,
+        classes: Sequence[str] | None = None,
+        prompt_only: bool = False,
+        samples: int | None = None,
     ) -> Tensor:
         """(images, classes), from raw image features."""
         adapter = self._adapter
@@ -134,7 +143,9 @@ class PromptClassifier:
     @staticmethod
     def present_labels(probabilities: Tensor, names: Sequence[str]) -> list[str]:
         """The labels of a multi-label answer, likeliest first."""
-        return [names[index] for index in probabilities.argsort(descending=True).tolist() if probabilities[index] >= 0.5]
+        return [
+            names[index] for index in probabilities.argsort(descending=True).tolist() if probabilities[index] >= 0.5
+        ]
 
     @property
     def _adapter(self) -> Adapter:

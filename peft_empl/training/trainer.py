@@ -61,6 +61,7 @@ class EMPLTrainer(Trainer):
         #: What the model card reports. `evaluate` fills it.
         self.results: list[Result] = []
         self._terms: dict[str, Tensor] = {}
+        self._trained_ids = torch.empty(0, dtype=torch.int64)
 
         def labelled(rows: Any) -> Any:
             return None if rows is None else LabelledImages.of(rows, args.label_column, args.image_column)
@@ -116,11 +117,18 @@ class EMPLTrainer(Trainer):
             drop_statistics(adapter)
         add_classes(adapter, config.view, classes)
 
-        with self.args.main_process_first(desc="encoding"):
-            encoded = self.classifier.encoder.encode_cached(data.images, self._shows_progress)
+        encoded = self.encode(data)
+        self._trained_ids = encoded.ids
         if with_statistics:
             add_images(adapter, config.view, classes, encoded.features, data.labels, encoded.ids)
         return adapter.backbone.frame(names, config.record["special_tokens"])[0], encoded
+
+    def encode(self, data: LabelledImages) -> Encoded:
+        encoder, state = self.classifier.encoder, self.accelerator
+        if state.num_processes > 1:  # each process fills the cache with its share
+            encoder.encode_cached(data.images[state.process_index :: state.num_processes], self._shows_progress)
+            state.wait_for_everyone()
+        return encoder.encode_cached(data.images, self._shows_progress)
 
     def _fit_label_threshold(self, data: LabelledImages, features: Tensor) -> None:
         """The logit above which a label counts as present: the one with the best F1 on the training images."""
@@ -161,10 +169,10 @@ class EMPLTrainer(Trainer):
         if rows is None:
             raise ValueError("Evaluation needs an `eval_dataset`.")
         data = LabelledImages.of(rows, self.args.label_column, self.args.image_column)
-        figures = report(self.classifier, data, progress=self._shows_progress)
-        if eval_dataset is None:
-            dataset = data.rows.info.dataset_name or "evaluation set"
-            self.results = results_of(figures, dataset, str(data.rows.split or "evaluation"))
+        encoded = self.encode(data)
+        figures = report(self.classifier, data, encoded)
+        if not torch.isin(encoded.ids, self._trained_ids).any():  # the card shows no training accuracy
+            self.results = results_of(figures, "evaluation set", str(data.rows.split or "evaluation"))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items() if isinstance(value, float)}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -209,7 +217,11 @@ class EMPLTrainer(Trainer):
         args = self.args
         self.init_hf_repo(token)
         return self.saved_adapter().push_to_hub(
-            self.hub_model_id, args.hub_private_repo, token or args.hub_token, commit_message, revision or args.hub_revision
+            self.hub_model_id,
+            args.hub_private_repo,
+            token or args.hub_token,
+            commit_message,
+            revision or args.hub_revision,
         )
 
 

@@ -1,0 +1,55 @@
+"""Compare settings on training rows only. No test split is read.
+
+    PYTHONPATH=examples python benchmarks/tune.py DATA --settings '{}' '{"empl_weight": 0.1}'
+
+Each setting is a JSON object of `EMPLConfig` fields and training arguments. With `--task fit`, all classes are trained
+on 16 shots and scored on the other training rows. With `--task folds`, the first half of the classes is divided again,
+in turn, into trained and held-out classes; the second half, which base-to-new reports on, is never seen.
+"""
+
+import json
+from dataclasses import fields
+
+import torch
+from experiment import Experiment, Table, flags, harmonic_mean, load
+
+from peft_empl import EMPLConfig
+
+parser = flags(__doc__)
+parser.add_argument("--task", choices=["fit", "folds"], default="folds")
+parser.add_argument("--label_column")
+parser.add_argument("--shots", type=int, default=16)
+parser.add_argument("--trained", type=int, default=3, help="classes trained in a fold")
+parser.add_argument("--folds", type=int, default=5)
+parser.add_argument("--settings", nargs="+", default=["null", "{}"], help="null is zero-shot")
+args = parser.parse_args()
+experiment, rows = Experiment(args), load(args.dataset, "train", args.label_column)
+
+
+def fit(data, settings, seed):
+    """The adapter, and its accuracy on the rows that it was not given."""
+    shots = data.sample(args.shots, seed)
+    adapter = None
+    if settings is not None:
+        of_config = {field.name: settings[field.name] for field in fields(EMPLConfig) if field.name in settings}
+        of_trainer = {name: value for name, value in settings.items() if name not in of_config}
+        adapter = experiment.train(shots, EMPLConfig(**of_config), seed, **of_trainer)
+    rest = data.select(~torch.isin(experiment.encode(data).ids, experiment.encode(shots).ids))
+    return adapter, experiment.accuracy(adapter, rest)
+
+
+def fold(settings, number):
+    half = rows.classes[: len(rows.classes) // 2]
+    start = number * args.trained % len(half)
+    order = half[start:] + half[:start]
+    adapter, trained = fit(rows.keep(order[: args.trained]), settings, number)
+    held_out = experiment.accuracy(adapter, rows.keep(order[args.trained :]))
+    return trained, held_out, harmonic_mean(trained, held_out), experiment.accuracy(adapter, rows.keep(half))
+
+
+table = Table("settings", *(["accuracy"] if args.task == "fit" else ["trained", "held out", "HM", "together"]))
+for text in args.settings:
+    if args.task == "fit":
+        table.row(f"`{text}`", [fit(rows, json.loads(text), seed)[1:] for seed in args.seeds])
+    else:
+        table.row(f"`{text}`", [fold(json.loads(text), number) for number in range(args.folds)])

@@ -1,0 +1,127 @@
+"""What the protocol examples and the benchmarks share: flags, a store of trained adapters, and a table printer."""
+
+import argparse
+import statistics
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import transformers
+from peft import get_peft_model
+from torch import Tensor
+
+from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
+from peft_empl.backbones import backbone_of
+from peft_empl.backbones.loading import DEFAULT_MODEL, load_base_model
+from peft_empl.cache import digest
+from peft_empl.data.features import Encoded, ImageEncoder
+from peft_empl.data.labelled import LabelledImages
+from peft_empl.data.splits import load_splits, pick_split
+from peft_empl.hub.saved import SavedAdapter
+
+KEYED_ARGUMENTS = (
+    *("seed", "max_steps", "num_train_epochs", "per_device_train_batch_size", "class_statistics", "optim"),
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "max_grad_norm", "adam_beta1", "adam_beta2"),
+)
+
+
+def flags(description: str | None, seeds: Sequence[int] = (0,)) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("dataset", help="a folder, table or Hub id with train and test splits")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--device")
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(seeds))
+    parser.add_argument("--max_steps", type=int, help="cut every run short, to try the script")
+    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where adapters are kept and found again")
+    return parser
+
+
+def load(source: str, split: str, label_column: str | None = None) -> LabelledImages:
+    return LabelledImages.of(pick_split(load_splits(source), split), label_column)
+
+
+class Experiment:
+    """One base model on which adapters are trained and scored in turn."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        datasets.disable_progress_bars()
+        warnings.filterwarnings("ignore", "Fewer than")
+        self.args = args
+        self.base, self.processor = load_base_model(args.model, args.device, args.dtype)
+        self._model: Any = None
+        self._saved: SavedAdapter | None = None
+        self._encoded: dict[str, Encoded] = {}
+
+    def encode(self, data: LabelledImages) -> Encoded:
+        key = data.rows._fingerprint
+        if key not in self._encoded:
+            encoder = ImageEncoder(backbone_of(self.base), self.processor.image_processor)
+            self._encoded[key] = encoder.encode_cached(data.images)
+        return self._encoded[key]
+
+    def train(
+        self, data: LabelledImages, config: EMPLConfig, seed: int, preset: str = "coop", **changes: Any
+    ) -> SavedAdapter:
+        """Prompt-only unless told otherwise. A run that was made before is read from `--runs`."""
+        changes = {"seed": seed, "class_statistics": False, "disable_tqdm": True, **changes}
+        changes |= {"max_steps": self.args.max_steps} if self.args.max_steps else {}
+        arguments = EMPLTrainingArguments.from_preset(preset, str(self.args.runs), **changes)
+        recipe = [self.args.model, self.args.dtype, config, [getattr(arguments, name) for name in KEYED_ARGUMENTS]]
+        rows = [str(data.classes), str(data.left_out), data.labels, self.encode(data).ids]
+        folder = self.args.runs / digest([str(recipe), *rows])
+        if not (folder / "adapter_config.json").exists():
+            self._unload()
+            transformers.set_seed(seed)
+            self._model = get_peft_model(self.base, config)
+            trainer = EMPLTrainer(self._model, arguments, train_dataset=data, processing_class=self.processor)
+            trainer.train()
+            trainer.save_model(str(folder))
+            trainer.state.save_to_json(str(folder / "trainer_state.json"))
+        self.last_folder = folder
+        return SavedAdapter.load(folder)
+
+    def classifier(self, adapter: SavedAdapter | None) -> PromptClassifier:
+        """None stands for the base model. Only the latest classifier works, as all share one model."""
+        if self._model is None or adapter is not self._saved or adapter is None:
+            self._unload()
+            self._model = adapter.attach_to(self.base) if adapter else get_peft_model(self.base, EMPLConfig())
+            self._saved, self._classifier = adapter, PromptClassifier(self._model, self.processor)
+        return self._classifier
+
+    def logits(self, adapter: SavedAdapter | None, data: LabelledImages, **options: Any) -> Tensor:
+        features, classifier = self.encode(data).features, self.classifier(adapter)
+        if adapter is None:
+            return classifier.zero_shot_logits(features, data.classes)
+        return classifier.logits(features, data.classes, **options)
+
+    def accuracy(self, adapter: SavedAdapter | None, data: LabelledImages, **options: Any) -> float:
+        """Choosing among the data's classes."""
+        return (self.logits(adapter, data, **options).argmax(1) == data.labels).float().mean().item()
+
+    def _unload(self) -> None:
+        if self._model is not None:
+            self._model.unload()
+        self._model = self._saved = None
+
+
+def harmonic_mean(first: float, second: float) -> float:
+    return statistics.harmonic_mean([first, second])
+
+
+class Table:
+    """A Markdown table in percent, printed a row at a time. A cell over several runs is mean ± standard deviation."""
+
+    def __init__(self, *columns: str) -> None:
+        print("| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|", flush=True)
+
+    def row(self, title: str, runs: Sequence[Sequence[float]]) -> None:
+        cells = [
+            f"{100 * statistics.mean(values):.1f}" + (f" ± {100 * statistics.stdev(values):.1f}" if values[1:] else "")
+            for values in zip(*runs, strict=True)
+        ]
+        print("| " + " | ".join([title, *cells]) + " |", flush=True)

@@ -1,0 +1,59 @@
+"""The command line. A subcommand imports the package only in its `run`, so that `--help` answers at once."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from . import add, cache, compose, evaluate, inspect, predict, train
+
+COMMANDS = {
+    module.__name__.rpartition(".")[2]: module for module in (train, evaluate, predict, compose, add, inspect, cache)
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see `{self.prog} --help`)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="peft-empl", description="Few-shot prompt adapters for CLIP and SigLIP.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        # Abbreviations would stop working as flags are added.
+        module.add_flags(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
+    args = parser.parse_args(argv)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        _quieten_libraries()
+        try:
+            return COMMANDS[args.command].run(args) or 0
+        except BrokenPipeError:  # as in `peft-empl predict ... | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except (ValueError, OSError, FloatingPointError) as error:
+            print(f"error: {_one_line(error)}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+
+
+def _quieten_libraries() -> None:
+    import datasets
+    import transformers
+
+    datasets.disable_progress_bars()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"warning: {_one_line(message)}", file=sys.stderr)
+
+
+def _one_line(message: Any) -> str:
+    return " ".join(line.strip() for line in str(message).splitlines() if line.strip())

@@ -1,0 +1,85 @@
+"""Flags and printing that several subcommands share."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+DTYPES = ["float32", "bfloat16", "float16"]
+METRICS = {"accuracy": "accuracy", "map": "mAP", "f1_at_3": "F1 at 3", "consistency_rate": "consistency rate"}
+
+
+def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("adapter", help="a folder, a Hub id, or ID@REVISION")
+    add_base_model_flags(parser)
+
+
+def add_base_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base_model", help="a copy of the adapter's base model, if it has moved")
+    parser.add_argument("--device", help="default: a GPU if there is one")
+    parser.add_argument("--dtype", choices=DTYPES, help="of the base model (default: float32)")
+
+
+def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument("--dataset", required=required, help="class folders, a table, parquet files, a zip or a Hub id")
+    parser.add_argument("--label_column")
+    parser.add_argument("--image_column")
+    parser.add_argument("--classes", nargs="+", metavar="NAME", help="keep these classes' rows and choose among them")
+
+
+def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt_only", action="store_true", help="ignore the class statistics")
+    parser.add_argument("--samples", type=int, help="sampled prediction with this many prompts (the paper has 8)")
+    parser.add_argument("--json", action="store_true")
+
+
+def add_hub_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--push_to_hub", action="store_true")
+    parser.add_argument("--hub_model_id", help="default: the name of the output folder")
+    parser.add_argument("--hub_private_repo", action="store_true", default=None)
+
+
+def open_classifier(args: argparse.Namespace) -> Any:
+    from ..inference import PromptClassifier
+
+    return PromptClassifier.from_pretrained(args.adapter, args.device, args.dtype, base_model=args.base_model)
+
+
+def check_destination(args: argparse.Namespace) -> None:
+    from ..hub.files import check_can_push, check_writable
+
+    check_writable(args.output_dir)
+    if args.push_to_hub:
+        check_can_push(_hub_id(args), None)
+
+
+def publish(adapter: Any, args: argparse.Namespace) -> None:
+    adapter.save_pretrained(args.output_dir)
+    print(f"The adapter is in {args.output_dir}", flush=True)
+    if args.push_to_hub:
+        print(f"Pushed to {adapter.push_to_hub(_hub_id(args), args.hub_private_repo).repo_url}")
+
+
+def print_figures(figures: dict[str, Any], title: str) -> None:
+    rows = [[title, "zero-shot", "tuned"]]
+    for metric, name in METRICS.items():
+        if figures.get(metric) is not None:
+            name = "top label is right" if metric == "accuracy" and "map" in figures else name
+            rows.append([name, percent(figures[f"zero_shot_{metric}"]), percent(figures[metric])])
+    if "prompt_only_accuracy" in figures:
+        rows.append(["with the prompt alone", "", percent(figures["prompt_only_accuracy"])])
+    print_table(rows)
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{100 * value:.1f}%"
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *rest in rows:
+        print("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
+
+
+def _hub_id(args: argparse.Namespace) -> str:
+    return args.hub_model_id or Path(args.output_dir).resolve().name

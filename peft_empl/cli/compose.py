@@ -1,0 +1,55 @@
+"""Combine adapters, without their images."""
+
+import argparse
+
+from .common import add_base_model_flags, add_data_flags, add_hub_flags, check_destination, print_table, publish
+
+
+def _weight(text: str) -> float | str:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor 'auto'") from None
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("adapters", nargs="+", metavar="ADAPTER", help="a folder, a Hub id, or ID@REVISION")
+    parser.add_argument("--output_dir", required=True)
+    parser.add_argument("--weights", nargs="+", type=_weight, metavar="W", help="one for each adapter, or `auto`")
+    parser.add_argument("--method", choices=["statistics", "linear", "replay"], default="statistics")
+    parser.add_argument(
+        "--remove", nargs="+", default=[], metavar="PART", help="parts to take out, as `inspect` names them"
+    )
+    parser.add_argument("--pair_template", help="the text of a pair of views, such as '{color} coloured {object}'")
+    parser.add_argument("--seed", type=int, default=0)
+    add_hub_flags(parser)
+    add_data_flags(parser, required=False)
+    add_base_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..composition import compose
+    from ..data.labelled import read_training_rows
+
+    check_destination(args)
+    if args.weights and "auto" in args.weights and len(args.weights) > 1:
+        raise ValueError("`--weights auto` takes no numbers.")
+    data = args.dataset and read_training_rows(args.dataset, args.label_column, args.image_column, args.classes)
+    composite = compose(
+        args.adapters,
+        "auto" if args.weights == ["auto"] else args.weights,
+        args.method,
+        dataset=data,
+        **{name: getattr(args, name) for name in ("remove", "pair_template", "base_model", "device", "dtype", "seed")},
+    )
+    print_parts(composite.config.parts)
+    publish(composite, args)
+
+
+def print_parts(parts: list) -> None:
+    rows = [
+        [part["name"] or "(itself)", f"{part['weight']:.3f}", part["view"], str(len(part["classes"]))] for part in parts
+    ]
+    counts = [str(sum(part["statistics"]["counts"])) if part["statistics"] else "none" for part in parts]
+    header = ["part", "weight", "view", "classes", "images in statistics"]
+    print_table([header, *([*row, count] for row, count in zip(rows, counts, strict=True))])

@@ -1,0 +1,54 @@
+"""Measure an adapter on labelled images, beside the base model."""
+
+import argparse
+import json
+import warnings
+
+from .common import (
+    add_adapter_flags,
+    add_data_flags,
+    add_scoring_flags,
+    open_classifier,
+    percent,
+    print_figures,
+    print_table,
+)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_adapter_flags(parser)
+    add_data_flags(parser, required=True)
+    parser.add_argument("--split", help="default: test, else validation, else the only one")
+    add_scoring_flags(parser)
+    parser.add_argument("--plot", metavar="PNG", help="draw the confusion matrix")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..data.labelled import LabelledImages
+    from ..data.splits import held_out_split, load_splits, pick_split
+    from ..evaluation.report import report
+
+    splits = load_splits(args.dataset)
+    split = args.split or held_out_split(splits) or next(iter(splits))
+    data = LabelledImages.of(pick_split(splits, split), args.label_column, args.image_column)
+    data = data.keep(args.classes) if args.classes else data
+    if args.plot and data.multi_label:
+        raise ValueError("A confusion matrix needs one label an image.")
+    if split == "train" and not args.split:
+        warnings.warn(
+            "The data has no test split. If the adapter trained on it, this is training accuracy.", stacklevel=1
+        )
+    figures = report(open_classifier(args), data, prompt_only=args.prompt_only, samples=args.samples)
+
+    if args.json:
+        print(json.dumps({"split": split, **figures}))
+    else:
+        print_figures(figures, f"{split}, {len(data)} images")
+        print()
+        before, after = figures["zero_shot_per_class"], figures["per_class"]
+        header = ["average precision" if data.multi_label else "accuracy by class", "zero-shot", "tuned"]
+        print_table([header, *([name, percent(before[name]), percent(after[name])] for name in data.classes)])
+    if args.plot:
+        from ..evaluation.plots import confusion_plot
+
+        confusion_plot(figures["confusion"], data.classes).savefig(args.plot)

@@ -1,0 +1,32 @@
+"""Classify images."""
+
+import argparse
+import json
+import sys
+
+from .common import add_adapter_flags, add_scoring_flags, open_classifier, percent
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_adapter_flags(parser)
+    parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
+    parser.add_argument("--classes", nargs="+", metavar="NAME", help="any names (default: the adapter's classes)")
+    add_scoring_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..inference.files import expand, predict_files
+
+    files, failed = expand(args.images), False
+    options = {"prompt_only": args.prompt_only, "samples": args.samples}
+    for answer in predict_files(open_classifier(args), files, args.classes, **options):
+        if isinstance(answer, Exception):
+            print(f"error: {answer}", file=sys.stderr)
+            failed = True
+        elif args.json:
+            print(json.dumps(answer), flush=True)
+        else:
+            labels = answer.get("labels", [answer["label"]])
+            shown = [f"{label} ({percent(answer['scores'][label])})" for label in labels if label is not None]
+            print(f"{answer['image']}\t{', '.join(shown) or '(none of these)'}", flush=True)
+    return int(failed)

@@ -1,0 +1,85 @@
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from ..adapter.combining import Source, check_same_base, check_weights, combine, without_parts
+from ..hub.saved import SavedAdapter
+
+METHODS = ("statistics", "linear", "replay")
+
+Adapter = str | os.PathLike[str] | SavedAdapter | Source
+
+
+def compose(
+    adapters: Sequence[Adapter],
+    weights: Sequence[float] | Literal["auto"] | None = None,
+    method: Literal["statistics", "linear", "replay"] = "statistics",
+    *,
+    remove: Sequence[str] = (),
+    pair_template: str | None = None,
+    dataset: Any = None,
+    base_model: str | os.PathLike[str] | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    seed: int = 0,
+) -> SavedAdapter:
+    """Combine adapters without their images. Each is a folder, a Hub id, `id@revision` or an earlier result.
+
+        compose(["out/animals", "user/vehicles"]).save_pretrained("both")
+
+    - "statistics" sums the contexts and merges the class statistics; each view of a product keeps its own.
+    - "linear" is Prompt Algebra's sum of contexts, and nothing else.
+    - "replay" trains one context on draws from the class statistics.
+
+    `weights="auto"` fits the weights on `dataset`, or on such draws. Only that and replay load the base model.
+    `remove` names parts to take out of the composites among `adapters`.
+    """
+    if isinstance(adapters, str | os.PathLike):
+        raise TypeError("`adapters` must be a list.")
+    if method not in METHODS:
+        raise ValueError(f"There is no method {method!r}; choose from {', '.join(METHODS)}.")
+    automatic = isinstance(weights, str)
+    if automatic and weights != "auto":
+        raise ValueError(f"`weights` must be numbers or 'auto', not {weights!r}.")
+    if dataset is not None and not automatic:
+        raise ValueError("`dataset` is used only to fit the weights; pass `weights='auto'` with it.")
+    numbers = None if weights is None or isinstance(weights, str) else [float(weight) for weight in weights]
+    sources = [source_of(adapter, f"part-{position}") for position, adapter in enumerate(adapters, 1)]
+    check_weights(sources, numbers)
+    check_same_base(sources)
+
+    def merged(method: str) -> SavedAdapter:
+        config, tensors = combine(sources, numbers, method, pair_template)
+        return SavedAdapter(*without_parts(Source("", config, tensors), remove)[1:], recipe={"method": method})
+
+    if method != "replay" and not automatic:
+        return merged(method)
+
+    from . import replay  # it imports the Trainer, which takes longer than the rest of a composition
+
+    if method == "replay":
+        if automatic:
+            raise ValueError("Replay fits the context itself, so it has no use for automatic weights.")
+        sources = replay.with_one_shape(sources)
+    composite = merged("statistics")
+    base, processor = composite.load_base_model(base_model, device, dtype)
+    if method == "replay":
+        return replay.fit_context(composite, base, processor, seed)
+
+    composite.config.separate_views &= method == "statistics"
+    fitted = replay.fit_weights(composite, base, processor, dataset, seed)
+    for part, weight in zip(composite.config.parts, fitted, strict=True):
+        part["weight"] = weight
+    config, tensors = combine([Source("", composite.config, composite.tensors)], None, method)
+    return SavedAdapter(config, tensors, recipe={"method": method, "weights": "auto"})
+
+
+def source_of(adapter: Adapter, name: str = "part") -> Source:
+    """`name` is for an adapter in memory. A folder goes by its last name, so that no local path is published."""
+    if isinstance(adapter, Source):
+        return adapter
+    if isinstance(adapter, SavedAdapter):
+        return Source(name, adapter.config, adapter.tensors)
+    saved, folder = SavedAdapter.load(adapter), Path(adapter).expanduser()
+    return Source(folder.resolve().name if folder.is_dir() else os.fspath(adapter), saved.config, saved.tensors)
