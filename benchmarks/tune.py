@@ -5,15 +5,21 @@
 Each setting is a JSON object of `EMPLConfig` fields and training arguments. With `--task fit`, all classes are trained
 on 16 shots and scored on the other training rows. With `--task folds`, the first half of the classes is divided again,
 in turn, into trained and held-out classes; the second half, which base-to-new reports on, is never seen.
+The setting `"nearest": N` draws unseen names from the N bundled nouns that are closest to the classes.
 """
 
 import json
 from dataclasses import fields
+from functools import cache
 
 import torch
 from experiment import Experiment, Table, flags, harmonic_mean, load
 
 from peft_empl import EMPLConfig
+from peft_empl.adapter.prompts import active_adapter
+from peft_empl.adapter.unseen import bundled_nouns
+from peft_empl.backbones.loading import tokenize
+from peft_empl.data.names import read_as_words
 
 parser = flags(__doc__)
 parser.add_argument("--task", choices=["fit", "folds"], default="folds")
@@ -26,11 +32,24 @@ args = parser.parse_args()
 experiment, rows = Experiment(args), load(args.dataset, "train", args.label_column)
 
 
+@cache
+def text_features(*names):
+    texts = tokenize(experiment.processor.tokenizer, [f"a photo of a {read_as_words(name)}" for name in names], True)
+    return active_adapter(experiment.classifier(None).model).frozen_features(texts, ())[:, 0]
+
+
+def nearest_nouns(classes, count):
+    closeness = (text_features(*bundled_nouns()) @ text_features(*classes).T).mean(1)
+    return [bundled_nouns()[index] for index in closeness.topk(count).indices]
+
+
 def fit(data, settings, seed):
     """The adapter, and its accuracy on the rows that it was not given."""
     shots = data.sample(args.shots, seed)
     adapter = None
     if settings is not None:
+        if count := settings.pop("nearest", None):
+            settings["unseen_words"] = nearest_nouns(data.classes, count)
         of_config = {field.name: settings[field.name] for field in fields(EMPLConfig) if field.name in settings}
         of_trainer = {name: value for name, value in settings.items() if name not in of_config}
         adapter = experiment.train(shots, EMPLConfig(**of_config), seed, **of_trainer)

@@ -1,6 +1,5 @@
 """The `forward` of an adapted model. It replaces the stock one, not hooks it, to skip the stock text pass."""
 
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -119,8 +118,8 @@ def _mean_over_prompts(value: Any, weights: Tensor) -> Any:
 
 def _warn_of_template(names: Sequence[TokenIds], config: Any) -> None:
     trained = {tuple(record["token_ids"]) for part in config.parts for record in part["classes"]}
-    shared = os.path.commonprefix(list(names))  # type: ignore[arg-type]
-    if len(set(names)) > 1 and len(shared) >= TEMPLATE_TOKENS and not trained.intersection(names):
+    openings = {name[:TEMPLATE_TOKENS] for name in names}
+    if len(set(names)) > 1 and len(openings) == 1 and not trained.intersection(names):
         warnings.warn(
             "All the texts begin with the same words, but the adapter supplies its own: pass bare class names. "
             'In a pipeline, set hypothesis_template="{}".',

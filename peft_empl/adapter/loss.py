@@ -38,9 +38,8 @@ def training_step(adapter: Adapter, images: Tensor, classes: Sequence[TokenIds],
     clean_context = adapter.context(view_of(config, classes))
     context = _perturbed(clean_context, config.context_dropout if torch.is_grad_enabled() else 0.0)
 
-    with_energy = bool(config.empl_weight and unseen)
-    if with_energy:
-        state = adapter.state([*names, *unseen], context, prompts)
+    state = adapter.state([*names, *unseen], context, prompts) if config.empl_weight and unseen else None
+    if state and adapter.backbone.has_plain_attention:
         texts = adapter.finish(state, len(prompts))
     else:
         texts = adapter.features([*names, *unseen], context, prompts)
@@ -56,7 +55,7 @@ def training_step(adapter: Adapter, images: Tensor, classes: Sequence[TokenIds],
     if config.learner == "proda":
         terms["orthogonality"] = orthogonality(adapter.features([()], context, prompts)[0])
         loss = loss + ORTHOGONALITY_WEIGHT * terms["orthogonality"]
-    if with_energy:
+    if state:
         terms["energy"] = sampled_energy(adapter, images, state, len(prompts), len(unseen))
         loss = loss - config.empl_weight * terms["energy"]
     if config.regularizer and config.regularizer_weight:

@@ -1,6 +1,6 @@
 """One adapter on one model: from class names to text features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,6 +17,13 @@ from .config import EMPLConfig
 from .layer import EMPLLayer
 from .tensors import Tensors
 
+#: From framed token ids and pooled positions to tensors with a row for each text.
+TextPass = Callable[[Tensor, Tensor], Sequence[Tensor]]
+
+
+def run_here(compute: TextPass, ids: Tensor, pooled: Tensor) -> Sequence[Tensor]:
+    return compute(ids, pooled)
+
 
 class Adapter:
     def __init__(self, backbone: Backbone, layer: EMPLLayer, name: str, config: EMPLConfig) -> None:
@@ -26,6 +33,8 @@ class Adapter:
         self.config = config
         #: Results that are costly to repeat, each under a key that names what it depends on.
         self.memo: dict[Any, Any] = {}
+        #: For the length of a step, the Trainer replaces this to share out the texts among its processes.
+        self.run_pass: Callable[[TextPass, Tensor, Tensor], Sequence[Tensor]] = run_here
 
     @cached_property
     def tokenizer(self) -> Any | None:
@@ -84,12 +93,14 @@ class Adapter:
 
     def features(self, names: Sequence[TokenIds], context: Tensor, prompts: Sequence[int] | None = None) -> Tensor:
         """Unit features, (names, prompts, size)."""
-        features = encode(self.backbone, *self.frame(names, prompts), partial(self.layer.embed, context=context))
+        embed = partial(self.layer.embed, context=context)
+        (features,) = self.run_pass(lambda *texts: [encode(self.backbone, *texts, embed)], *self.frame(names, prompts))
         return unit(features).unflatten(0, (len(names), -1))
 
     def state(self, names: Sequence[TokenIds], context: Tensor, prompts: Sequence[int] | None = None) -> TextState:
         """The same pass, stopped before the last layer."""
-        return encode_state(self.backbone, *self.frame(names, prompts), partial(self.layer.embed, context=context))
+        compute = partial(encode_state, self.backbone, embed=partial(self.layer.embed, context=context))
+        return TextState(*self.run_pass(compute, *self.frame(names, prompts)))
 
     def finish(self, state: TextState, num_prompts: int) -> Tensor:
         """Unit features, (..., names, prompts, size), of a state."""

@@ -56,7 +56,7 @@ def sampling_state(adapter: Adapter, names: Sequence[TokenIds], context: Tensor)
 @torch.inference_mode(False)
 @torch.no_grad()
 def sampled_features(adapter: Adapter, images: Tensor, state: TextState, num_unseen: int, samples: int) -> Tensor:
-    """(images, samples, classes, size): the candidates' features at successive states of a chain in which x is fixed."""
+    """(images, samples, classes, size): the candidates' features along a chain in which x is fixed."""
     chain, moving = chain_over(adapter, state, adapter.config.num_prompts, num_unseen, samples)
     shared, generator = [moving.keys, moving.values], torch.Generator().manual_seed(0)
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ..algebra.discriminant import share_out
+from ..algebra.statistics import far_from_all
 from ..backbones import TokenIds
 from ..objectives.learners import class_logits, unit
 from .prompts import Adapter
 from .sampling import IMAGES_AT_ONCE, sampled_features, sampling_state
-from .statistics import discriminant_for
+from .statistics import known_classes
 from .views import names_by_view, split_pairs, view_of
 
 #: As `Adapter.features`. A caller may pass one that remembers its results.
@@ -58,10 +59,18 @@ class Scorer:
             logits = class_logits(images, self.features, backbone.logit_scale)
         logits = logits + backbone.logit_bias
 
-        if not prompt_only and (found := discriminant_for(self.adapter, self.names, self.view)):
-            columns, discriminant = found
-            logits = share_out(logits, columns, discriminant, unit(images))
+        if not prompt_only and (known := known_classes(self.adapter, self.names, self.view)):
+            logits = share_out(logits, known.columns, known.discriminant, unit(images))
         return logits
+
+    def fits_none(self, images: Tensor) -> Tensor:
+        """Whether each image is unlike every trained class among the names. A new name that wins is left to stand."""
+        if self.factors:
+            return torch.stack([scorer.fits_none(images) for scorer, _ in self.factors]).any(0)
+        if not (known := known_classes(self.adapter, self.names, self.view)):
+            raise ValueError('The answer "none of these" needs class statistics, and none of these classes has any.')
+        trained_class_wins = torch.isin(self(images).argmax(1).cpu(), known.columns)
+        return trained_class_wins & far_from_all(known.statistics, known.rows, unit(images))
 
     @cached_property
     def _sampling_state(self) -> tuple:

@@ -1,7 +1,9 @@
 """An adapter's class statistics: taking in images, and serving the scoring path."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,10 +34,16 @@ def merged_statistics(config: EMPLConfig, tensors: Tensors, view: str) -> ClassS
     return merge(parts, classes, len(index)) if parts else None
 
 
-def discriminant_for(
-    adapter: Adapter, names: Sequence[TokenIds], view: str | None
-) -> tuple[Tensor, Discriminant] | None:
-    """Which of the names have statistics, and the discriminant among those."""
+class KnownClasses(NamedTuple):
+    """Those of a list of names that have statistics."""
+
+    columns: Tensor  # in the list
+    rows: Tensor  # in `statistics`
+    statistics: ClassStatistics
+    discriminant: Discriminant  # among these classes alone
+
+
+def known_classes(adapter: Adapter, names: Sequence[TokenIds], view: str | None) -> KnownClasses | None:
     config = adapter.config
     view = view or config.parts[0]["view"]
     if not any(part["statistics"] for part in config.parts if part["view"] == view):
@@ -45,16 +53,16 @@ def discriminant_for(
         with torch.inference_mode(False):
             statistics = merged_statistics(config, adapter.tensors, view)
             assert statistics is not None
-            rows = {name: row for row, name in enumerate(names_by_view(config)[view]) if statistics.counts[row]}
-            adapter.memo["discriminant", view] = (stamp, rows, fit_discriminant(statistics))
-    _, rows, discriminant = adapter.memo["discriminant", view]
+            row_of = {name: row for row, name in enumerate(names_by_view(config)[view]) if statistics.counts[row]}
+            adapter.memo["discriminant", view] = (stamp, row_of, statistics, fit_discriminant(statistics))
+    _, row_of, statistics, discriminant = adapter.memo["discriminant", view]
 
-    columns = [column for column, name in enumerate(names) if name in rows]
-    if len(columns) < 2:
+    columns = [column for column, name in enumerate(names) if name in row_of]
+    if not columns:
         return None
     check_fresh(adapter)
-    chosen = [rows[names[column]] for column in columns]
-    return torch.tensor(columns), Discriminant(*(field[chosen] for field in discriminant))
+    rows = torch.tensor([row_of[names[column]] for column in columns])
+    return KnownClasses(torch.tensor(columns), rows, statistics, Discriminant(*(field[rows] for field in discriminant)))
 
 
 def add_classes(adapter: Adapter, view: str, classes: Sequence[ClassRecord]) -> Part:
@@ -82,21 +90,17 @@ def add_images(
     check_fresh(adapter)
     config, part = adapter.config, add_classes(adapter, view, classes)
     pieces = split_by_part(config, adapter.tensors)
-    counted = {
-        image_id
-        for other, piece in zip(config.parts, pieces, strict=True)
-        if other["view"] == view and other["statistics"]
-        for image_id in piece["empl_image_ids"].tolist()
-    }
-    rows = list({id_: row for row, id_ in enumerate(image_ids.tolist()) if id_ not in counted}.values())
-    if not rows:
+    rows = torch.from_numpy(np.unique(image_ids.numpy(), return_index=True)[1])
+    for other, piece in zip(config.parts, pieces, strict=True):
+        if other["view"] == view and other["statistics"]:
+            rows = rows[~torch.isin(image_ids[rows], piece["empl_image_ids"].cpu())]
+    if not len(rows):
         return 0
 
     index = {tuple(record["token_ids"]): row for row, record in enumerate(part["classes"])}
     in_part = torch.tensor([index[tuple(record["token_ids"])] for record in classes])
-    if len(rows) < len(features):
-        features, labels, image_ids = features[rows], labels[rows], image_ids[rows]
-    statistics, piece = measure(features, in_part[labels], len(index)), pieces[_index_of(config, part)]
+    statistics = measure(features, in_part[labels], len(index), rows)
+    piece, image_ids = pieces[_index_of(config, part)], image_ids[rows]
     if part["statistics"]:
         statistics = merge([_of_part(part, piece), statistics], [torch.arange(len(index))] * 2, len(index))
         image_ids = torch.cat([piece["empl_image_ids"].cpu(), image_ids])

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 SCATTER_RANK = 32
+# About one new image in ten lies this far from its own class's mean, in squared distances of the usual size.
+FAR = 1.4
 
 
 @dataclass
@@ -18,19 +20,27 @@ class ClassStatistics:
     factors: Tensor  # (rank, size)
     residual: float
 
+    @property
+    def degrees_of_freedom(self) -> int:
+        return int(self.counts.sum() - (self.counts > 0).sum())
+
+    @property
+    def trace(self) -> float:
+        return self.factors.square().sum().item() + self.residual * self.means.shape[1]
+
     def scatter(self) -> Tensor:
         return self.factors.T @ self.factors + self.residual * torch.eye(self.means.shape[1], dtype=torch.float64)
 
 
-def measure(features: Tensor, labels: Tensor, num_classes: int) -> ClassStatistics:
-    """Exact statistics of raw features, read in chunks."""
-    size = features.shape[1]
-    counts = torch.bincount(labels, minlength=num_classes).double()
+def measure(features: Tensor, labels: Tensor, num_classes: int, rows: Tensor | None = None) -> ClassStatistics:
+    """Exact statistics of raw features, or of some of their rows. They are read in chunks, never copied whole."""
+    size, rows = features.shape[1], torch.arange(len(features)) if rows is None else rows
+    counts = torch.bincount(labels[rows], minlength=num_classes).double()
     sums = torch.zeros(num_classes, size, dtype=torch.float64)
     moments = torch.zeros(size, size, dtype=torch.float64)
-    for chunk, classes in zip(features.split(8192), labels.split(8192), strict=True):
-        units = torch.nn.functional.normalize(chunk.double(), dim=-1)
-        sums.index_add_(0, classes, units)
+    for chunk in rows.split(2048):
+        units = torch.nn.functional.normalize(features[chunk].double(), dim=-1)
+        sums.index_add_(0, labels[chunk], units)
         moments += units.T @ units
     means = sums / counts.clamp(min=1)[:, None]
     return ClassStatistics(counts, means, *_factorise(moments - sums.T @ means, size))
@@ -52,8 +62,17 @@ def merge(parts: Sequence[ClassStatistics], classes: Sequence[Tensor], num_class
 
 def truncate(statistics: ClassStatistics, rank: int = SCATTER_RANK) -> ClassStatistics:
     """Keep the scatter's leading eigenvectors and its trace."""
-    free = int(statistics.counts.sum() - (statistics.counts > 0).sum())
-    return ClassStatistics(statistics.counts, statistics.means, *_factorise(statistics.scatter(), min(rank, free)))
+    rank = min(rank, statistics.degrees_of_freedom)
+    return ClassStatistics(statistics.counts, statistics.means, *_factorise(statistics.scatter(), rank))
+
+
+def far_from_all(statistics: ClassStatistics, classes: Tensor, images: Tensor) -> Tensor:
+    """Whether each unit feature lies further from every one of these classes than their own images do."""
+    if not statistics.degrees_of_freedom:
+        raise ValueError('The answer "none of these" needs a class that was trained on two images or more.')
+    # A new image misses the measured mean by its own spread and by the mean's error.
+    usual = statistics.trace / statistics.degrees_of_freedom * (1 + 1 / statistics.counts[classes])
+    return (torch.cdist(images.cpu().double(), statistics.means[classes]).square() > FAR * usual).all(1)
 
 
 def _factorise(scatter: Tensor, rank: int) -> tuple[Tensor, float]:

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 TokenIds = tuple[int, ...]
 
+# Each of these computes plain softmax attention.
+PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
+
 
 class SpecialTokens(TypedDict):
     start: int | None
@@ -21,6 +24,7 @@ class Backbone(ABC):
 
     model_types: ClassVar[tuple[str, ...]]
     output_class: ClassVar[Any]
+    attention_class: ClassVar[type]
     #: A causal tower pools at the end token and ignores what follows it. Any other pools at its last position.
     causal: ClassVar[bool]
 
@@ -66,6 +70,12 @@ class Backbone(ABC):
     @property
     def device(self) -> torch.device:
         return self.token_embedding.weight.device
+
+    @property
+    def has_plain_attention(self) -> bool:
+        return self.text_model.config._attn_implementation in PLAIN_ATTENTION and all(
+            type(getattr(layer, "self_attn", None)) is self.attention_class for layer in self.text_model.encoder.layers
+        )
 
     def room(self, special: SpecialTokens) -> int:
         """How many tokens fit between the start and the end token."""

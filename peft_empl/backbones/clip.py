@@ -1,7 +1,7 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.models.clip.modeling_clip import CLIPOutput
+from transformers.models.clip.modeling_clip import CLIPAttention, CLIPOutput
 
 from .base import Backbone, SpecialTokens
 
@@ -12,6 +12,7 @@ LEGACY_END_TOKEN = 2
 class ClipBackbone(Backbone):
     model_types = ("clip", "clip_text_model")
     output_class = CLIPOutput
+    attention_class = CLIPAttention
     causal = True
 
     def special_tokens(self, tokenizer: Any | None) -> SpecialTokens:

@@ -2,6 +2,9 @@
 
 The tower is cut in two before its last layer. Only the pooled position matters after that point, so the last layer
 runs on that position alone, and the Langevin chain can run it again and again at little cost.
+
+The tower's own linear layers and norms are called, so an adapter on them, such as LoRA, counts. Attention is computed
+here; a tower with any other kind runs its stock `forward` instead.
 """
 
 from collections.abc import Callable
@@ -29,6 +32,8 @@ def encode(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> Ten
     """Raw features, (texts, feature size), of framed token ids."""
 
     def features(ids: Tensor, pooled: Tensor) -> tuple[Tensor]:
+        if not backbone.has_plain_attention:
+            return (backbone.project(_stock_tower(backbone, ids, embed)[1][torch.arange(len(ids)), pooled]),)
         return (last_layer(backbone, _early_layers(backbone, ids, pooled, embed)),)
 
     return _in_chunks(features, backbone, ids, pooled)[0]
@@ -61,13 +66,16 @@ def last_layer(backbone: Backbone, state: TextState) -> Tensor:
 def _early_layers(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> TextState:
     *layers, last = backbone.text_model.encoder.layers
     length = ids.shape[1]
-    packing = _SharedPrefixes(ids, pooled) if backbone.causal else _AllPositions(ids)
+    packing = _SharedPrefixes(ids, pooled) if backbone.causal and backbone.has_plain_attention else _AllPositions(ids)
     positions = torch.arange(length, device=ids.device).expand_as(ids)
 
     def by_head(attention: Any, tokens: Tensor) -> Tensor:
         return packing.unpack(tokens).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
 
-    hidden = embed(packing.pack(ids)) + backbone.text_model.embeddings.position_embedding(packing.pack(positions))
+    if backbone.has_plain_attention:
+        hidden = embed(packing.pack(ids)) + backbone.text_model.embeddings.position_embedding(packing.pack(positions))
+    else:
+        hidden, layers = packing.pack(_stock_tower(backbone, ids, embed)[0]), []
     for layer in layers:
         attention, normed = layer.self_attn, layer.layer_norm1(hidden)
         query, key, value = (
@@ -85,6 +93,14 @@ def _early_layers(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed)
         values=by_head(last.self_attn, last.self_attn.v_proj(normed)).to(precise).contiguous(),
         visible=positions < pooled[:, None],
     )
+
+
+def _stock_tower(backbone: Backbone, ids: Tensor, embed: Embed) -> tuple[Tensor, Tensor]:
+    """Every position's state before the last layer, and after the final norm."""
+    tower = backbone.text_model
+    with backbone.token_embedding.register_forward_hook(lambda *_: embed(ids)):
+        output = type(tower).forward(tower, ids.clamp(min=0), output_hidden_states=True, return_dict=True)
+    return output.hidden_states[-2], output.last_hidden_state
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:

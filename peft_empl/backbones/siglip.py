@@ -1,7 +1,7 @@
 from typing import Any
 
 from torch import Tensor
-from transformers.models.siglip.modeling_siglip import SiglipOutput
+from transformers.models.siglip.modeling_siglip import SiglipAttention, SiglipOutput
 
 from .base import Backbone, SpecialTokens
 
@@ -11,6 +11,7 @@ class SiglipBackbone(Backbone):
 
     model_types = ("siglip", "siglip_text_model")
     output_class = SiglipOutput
+    attention_class = SiglipAttention
     causal = False
 
     def special_tokens(self, tokenizer: Any | None) -> SpecialTokens:

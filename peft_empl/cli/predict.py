@@ -11,6 +11,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_adapter_flags(parser)
     parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--classes", nargs="+", metavar="NAME", help="any names (default: the adapter's classes)")
+    parser.add_argument("--allow_none", action="store_true", help='answer "none of these" where no class fits')
     add_scoring_flags(parser)
 
 
@@ -18,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
     from ..inference.files import expand, predict_files
 
     files, failed = expand(args.images), False
-    options = {"prompt_only": args.prompt_only, "samples": args.samples}
+    options = {"prompt_only": args.prompt_only, "samples": args.samples, "allow_none": args.allow_none}
     for answer in predict_files(open_classifier(args), files, args.classes, **options):
         if isinstance(answer, Exception):
             print(f"error: {answer}", file=sys.stderr)

@@ -1,10 +1,14 @@
 """Image features. The vision tower is frozen, so an image is encoded once, ever."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -14,6 +18,9 @@ from ..cache import TensorCache, digest
 from .images import ImageSource, content_key, open_image
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+WORKERS = min(os.cpu_count() or 1, 8)
 
 # Part of the cache key: raise it whenever `open_image` starts to return other pixels.
 DECODING_VERSION = "1"
@@ -24,7 +31,7 @@ class Encoded(NamedTuple):
     ids: Tensor  # (images,): equal for equal content
 
 
-def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch
@@ -36,12 +43,31 @@ class ImageEncoder:
         self.image_processor = image_processor
         self.batch_size = 8 if backbone.device.type == "cpu" else 64
 
+    def pixels(self, image: ImageSource) -> Tensor:
+        return self.image_processor(images=[open_image(image)], return_tensors="pt")["pixel_values"][0]
+
     @torch.no_grad()
-    def encode(self, images: Sequence[ImageSource]) -> Tensor:
+    def encode_pixels(self, pixels: list[Tensor]) -> Tensor:
         """Raw float32 features of one batch, on the CPU."""
-        pixels = self.image_processor(images=[open_image(image) for image in images], return_tensors="pt")
         with torch.autocast(self.backbone.device.type, enabled=False):
-            return self.backbone.image_features(pixels["pixel_values"]).float().cpu()
+            return self.backbone.image_features(torch.stack(pixels)).float().cpu()
+
+    def encode(self, images: Iterable[ImageSource]) -> Iterator[Tensor]:
+        """Batch after batch of features."""
+        # A PIL image reads its file lazily, which is not safe in a worker.
+        images = (open_image(image) if isinstance(image, Image.Image) else image for image in images)
+        return map(self.encode_pixels, self.batches_of(self.pixels, images))
+
+    def batches_of(self, decode: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[list[Result]]:
+        """The results in order. Workers decode the next batch while the caller runs the tower on this one."""
+        with ThreadPoolExecutor(WORKERS) as pool:
+            ahead: deque[list[Future[Result]]] = deque()
+            for batch in _batches(items, self.batch_size):
+                ahead.append([pool.submit(decode, item) for item in batch])
+                if len(ahead) > 1:
+                    yield [future.result() for future in ahead.popleft()]
+            if ahead:
+                yield [future.result() for future in ahead.popleft()]
 
     def encode_cached(self, images: Sequence[ImageSource], progress: bool = True) -> Encoded:
         """Any number of images; only those that the disk cache lacks are encoded."""
@@ -57,11 +83,11 @@ class ImageEncoder:
                 features[row] = feature
 
         with tqdm(total=len(missing), desc="Encoding", unit="image", disable=not (progress and missing)) as bar:
-            for keys in batches(missing, self.batch_size):
-                for key, feature in zip(keys, self.encode([images[missing[key][0]] for key in keys]), strict=True):
-                    cache.put(key, feature)
-                    features[missing[key]] = feature
-                bar.update(len(keys))
+            encoded = chain.from_iterable(self.encode(images[rows[0]] for rows in missing.values()))
+            for (key, rows), feature in zip(missing.items(), encoded, strict=True):
+                cache.put(key, feature)
+                features[rows] = feature
+                bar.update()
         return Encoded(features, torch.tensor(ids))
 
     def _fingerprint(self) -> str:

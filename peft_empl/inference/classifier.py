@@ -1,6 +1,6 @@
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,16 +16,20 @@ from ..backbones import TokenIds, backbone_of
 from ..backbones.identity import fingerprint, revision_stamp
 from ..backbones.loading import tokenize
 from ..cache import TensorCache, digest
-from ..data.features import ImageEncoder, batches
-from ..data.images import ImageSource
+from ..data.features import ImageEncoder
 from ..data.names import class_records, read_as_words
 from ..hub.saved import SavedAdapter
 from ..objectives.learners import class_logits
 
-Images = ImageSource | Iterable[ImageSource]
+#: A PIL image or a path, or any iterable of those.
+Images = Any
 
 ZERO_SHOT_TEXT = "a photo of a"
 REMEMBERED_CLASS_LISTS = 16
+
+
+def _is_one(images: Images) -> bool:
+    return isinstance(images, Image.Image | str | os.PathLike | dict)
 
 
 class PromptClassifier:
@@ -87,34 +91,39 @@ class PromptClassifier:
         self,
         images: Images,
         classes: Sequence[str] | None = None,
+        *,
         prompt_only: bool = False,
         samples: int | None = None,
+        allow_none: bool = False,
     ) -> Any:
-        """The class of one image, or a list for many. A multi-label adapter gives each image a list of classes."""
-        names = self._names(classes)
-        probabilities = self.predict_proba(images, names, prompt_only, samples)
+        """The class of one image, or a list for many. A multi-label adapter gives each image a list of classes.
+
+        With `allow_none`, an image that is unlike all the trained classes gets None.
+        """
+        names, options = self._names(classes), {"prompt_only": prompt_only, "samples": samples}
         answers = [
-            self.present_labels(row, names) if self.multi_label else names[int(row.argmax())]
-            for row in probabilities.reshape(-1, len(names))
+            answer["labels" if self.multi_label else "label"]
+            for features in self.encoder.encode([images] if _is_one(images) else images)
+            for answer in self.answers(features, names, allow_none=allow_none, **options)
         ]
-        return answers[0] if probabilities.ndim == 1 else answers
+        return answers[0] if _is_one(images) else answers
 
     def predict_proba(
         self,
         images: Images,
         classes: Sequence[str] | None = None,
+        *,
         prompt_only: bool = False,
         samples: int | None = None,
     ) -> Tensor:
         """(classes,) for one image, (images, classes) for many. `samples` turns on EMPL's sampled prediction."""
-        if isinstance(images, Image.Image | str | os.PathLike | dict):
-            return self.predict_proba([images], classes, prompt_only, samples)[0]
         names = self._names(classes)
         rows = [
-            self.probabilities(self.logits(self.encoder.encode(batch), names, prompt_only, samples))
-            for batch in batches(images, self.encoder.batch_size)
+            self._probabilities(self.logits(features, names, prompt_only, samples))
+            for features in self.encoder.encode([images] if _is_one(images) else images)
         ]
-        return torch.cat(rows) if rows else torch.empty(0, len(names))
+        probabilities = torch.cat(rows) if rows else torch.empty(0, len(names))
+        return probabilities[0] if _is_one(images) else probabilities
 
     @torch.no_grad()
     def logits(
@@ -125,9 +134,7 @@ class PromptClassifier:
         samples: int | None = None,
     ) -> Tensor:
         """(images, classes), from raw image features."""
-        adapter = self._adapter
-        state = digest([*adapter.tensors["empl_context"], repr(adapter.config), self._text_tower_stamp()])
-        scorer = self._scorer(adapter, state, tuple(self._names(classes)), samples)
+        scorer = self._current_scorer(classes, samples)
         return torch.cat([scorer(chunk.to(self._backbone.device), prompt_only).cpu() for chunk in features.split(4096)])
 
     def zero_shot_logits(self, features: Tensor, classes: Sequence[str] | None = None) -> Tensor:
@@ -135,17 +142,27 @@ class PromptClassifier:
         texts = self._zero_shot_features(self._text_tower_stamp(), tuple(self._names(classes)))
         return class_logits(features, texts, self._backbone.logit_scale) + self._backbone.logit_bias
 
-    def probabilities(self, logits: Tensor) -> Tensor:
+    @torch.no_grad()
+    def answers(
+        self, features: Tensor, classes: Sequence[str], allow_none: bool = False, **options: Any
+    ) -> list[dict[str, Any]]:
+        """For each raw image feature its `label`, its `scores` and, from a multi-label adapter, its `labels`."""
+        answers: list[dict[str, Any]] = []
+        for row in self._probabilities(self.logits(features, classes, **options)):
+            scores = dict(zip(classes, row.tolist(), strict=True))
+            ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+            present = {"labels": [name for name in ranked if scores[name] >= 0.5]} if self.multi_label else {}
+            answers.append({"label": ranked[0], **present, "scores": scores})
+        if allow_none and not self.multi_label:
+            fits_none = self._current_scorer(classes, options.get("samples")).fits_none
+            for answer in itertools.compress(answers, fits_none(features.to(self._backbone.device))):
+                answer["label"] = None
+        return answers
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
         if self.multi_label:
             return (logits - (self._adapter.config.label_threshold or 0.0)).sigmoid()
         return logits.softmax(-1)
-
-    @staticmethod
-    def present_labels(probabilities: Tensor, names: Sequence[str]) -> list[str]:
-        """The labels of a multi-label answer, likeliest first."""
-        return [
-            names[index] for index in probabilities.argsort(descending=True).tolist() if probabilities[index] >= 0.5
-        ]
 
     @property
     def _adapter(self) -> Adapter:
@@ -161,6 +178,13 @@ class PromptClassifier:
 
     def _text_tower_stamp(self) -> str:
         return str(revision_stamp(self._backbone.text_modules()))
+
+    def _current_scorer(self, classes: Sequence[str] | None, samples: int | None) -> Scorer:
+        """A remembered scorer, unless the adapter or the text tower has changed since."""
+        adapter = self._adapter
+        weights = [part["weight"] for part in adapter.config.parts]
+        state = digest([adapter.tensors["empl_context"], repr([adapter.config, weights]), self._text_tower_stamp()])
+        return self._scorer(adapter, state, tuple(self._names(classes)), samples)
 
     def _new_scorer(self, adapter: Adapter, state: str, labels: tuple[str, ...], samples: int | None) -> Scorer:
         records = class_records(self.processor.tokenizer, labels, adapter.room)

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.features import batches
-from ..data.images import UnreadableImageError, find_images, open_image
+from ..data.images import UnreadableImageError, find_images
 from .classifier import PromptClassifier
 
 
@@ -31,30 +30,20 @@ def predict_files(
 ) -> Iterator[dict[str, Any] | UnreadableImageError]:
     """An answer for each image, or the reason why it cannot be read."""
     views = classifier.views if classes is None and len(classifier.views) > 1 else {}
-    for batch in batches(files, classifier.encoder.batch_size):
-        opened = []
-        for file in batch:
-            try:
-                opened.append((file, open_image(file)))
-            except UnreadableImageError as error:
-                yield error
-        if not opened:
+
+    def decode(file: str) -> tuple[str, Tensor] | UnreadableImageError:
+        try:
+            return file, classifier.encoder.pixels(file)
+        except UnreadableImageError as error:
+            return error
+
+    for batch in classifier.encoder.batches_of(decode, files):
+        yield from (result for result in batch if isinstance(result, UnreadableImageError))
+        if not (opened := [result for result in batch if isinstance(result, tuple)]):
             continue
-        features = classifier.encoder.encode([image for _, image in opened])
-        answers = _answers(classifier, features, classes or classifier.classes, options)
-        by_view = {view: _answers(classifier, features, names, options) for view, names in views.items()}
+        features = classifier.encoder.encode_pixels([pixels for _, pixels in opened])
+        answers = classifier.answers(features, classes or classifier.classes, **options)
+        by_view = {view: classifier.answers(features, names, **options) for view, names in views.items()}
         for row, (file, _) in enumerate(opened):
             extra = {"views": {view: by_view[view][row] for view in views}} if views else {}
             yield {"image": file, **answers[row], **extra}
-
-
-def _answers(
-    classifier: PromptClassifier, features: Tensor, names: Sequence[str], options: dict[str, Any]
-) -> list[dict[str, Any]]:
-    answers = []
-    for row in classifier.probabilities(classifier.logits(features, names, **options)):
-        present = {"labels": classifier.present_labels(row, names)} if classifier.multi_label else {}
-        answers.append(
-            {"label": names[int(row.argmax())], **present, "scores": dict(zip(names, row.tolist(), strict=True))}
-        )
-    return answers

@@ -31,9 +31,9 @@ class EMPLTrainingArguments(TrainingArguments):
     #: Run the text tower in bfloat16. None: where the hardware has matrix units for it. The context stays float32.
     fast_steps: bool | None = None
 
-    learning_rate: float = 0.02
+    learning_rate: float = 0.05
     lr_scheduler_type: str = "cosine"
-    max_grad_norm: float = 1.0
+    max_grad_norm: float = 0.1
     optim: str = "adamw_torch"
     num_train_epochs: float = 0
     # A step costs the same whatever its images, so it takes many.

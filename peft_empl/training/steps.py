@@ -1,7 +1,8 @@
-"""What the Trainer's loop needs around a step: its batches, its precision and its progress bar."""
+"""What the Trainer's loop needs around a step: its batches, processes, precision and progress bar."""
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
+from ..adapter.prompts import Adapter, TextPass, run_here
 from ..backbones import Backbone
 
 # Below this width, converting the weights costs more than the faster products save.
@@ -34,6 +36,30 @@ class FeatureBatches:
         order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(self.seed + self.epoch))
         for rows in order.tensor_split(len(self)):
             yield {"input_ids": self.input_ids, "image_embeds": self.features[rows], "labels": self.labels[rows]}
+
+
+@contextmanager
+def texts_shared_out(adapter: Adapter, accelerator: Any) -> Iterator[None]:
+    """Each process encodes its share of a step's texts and gathers the rest, so all compute the same loss."""
+    count, index = accelerator.num_processes, accelerator.process_index
+
+    def run_shared(compute: TextPass, ids: Tensor, pooled: Tensor) -> list[Tensor]:
+        share = math.ceil(len(ids) / count)
+        start, end = index * share, (index + 1) * share
+        rows = torch.arange(start, end).clamp(max=len(ids) - 1)  # gathering needs equal shares
+        results = []
+        for own in compute(ids[rows], pooled[rows]):
+            whole = accelerator.gather(own.detach())
+            if own.requires_grad:  # the processes' gradients get averaged, but here they must add up
+                own = own.detach() + count * (own - own.detach())
+            results.append(torch.cat([whole[:start], own, whole[end:]])[: len(ids)])
+        return results
+
+    adapter.run_pass = run_shared if count > 1 else run_here
+    try:
+        yield
+    finally:
+        adapter.run_pass = run_here
 
 
 def bfloat16_pays(backbone: Backbone) -> bool:

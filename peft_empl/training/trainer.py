@@ -20,7 +20,7 @@ from ..hub.files import check_can_push, check_writable
 from ..hub.saved import SavedAdapter
 from ..inference import PromptClassifier
 from .arguments import EMPLTrainingArguments
-from .steps import FeatureBatches, Progress, bfloat16_pays
+from .steps import FeatureBatches, Progress, bfloat16_pays, texts_shared_out
 
 THRESHOLD_IMAGES = 4096
 
@@ -148,7 +148,8 @@ class EMPLTrainer(Trainer):
     def compute_loss(self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, **_: Any) -> Any:
         backbone = self.adapter.backbone
         fast = bfloat16_pays(backbone) if self.args.fast_steps is None else self.args.fast_steps
-        with torch.autocast(backbone.device.type, torch.bfloat16, enabled=fast):
+        precision = torch.autocast(backbone.device.type, torch.bfloat16, enabled=fast)
+        with precision, texts_shared_out(self.adapter, self.accelerator):
             outputs = model(**inputs, loss_only=True)
         if not outputs["loss"].isfinite():
             raise FloatingPointError(

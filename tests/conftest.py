@@ -1,0 +1,88 @@
+import json
+
+import datasets
+import pytest
+import tiny
+import torch
+
+from peft_empl.cli import main
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    torch.set_num_threads(1)  # faster for tiny models; the tests of real weights raise it again
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PEFT_EMPL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
+        patch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path_factory.mktemp("downloads"))
+        patch.setattr(datasets.config, "EXTRACTED_DATASETS_PATH", tmp_path_factory.mktemp("extracted"))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PEFT_EMPL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    return tiny.Base(tiny.save_clip(tmp_path_factory.mktemp("clip")))
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    return tiny.Base(tiny.save_siglip(tmp_path_factory.mktemp("siglip")))
+
+
+@pytest.fixture(scope="session")
+def other_clip(tmp_path_factory):
+    return tiny.Base(tiny.save_clip(tmp_path_factory.mktemp("other-clip"), seed=1))
+
+
+@pytest.fixture(scope="session", params=["clip", "siglip"])
+def base(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def trained(base, tmp_path_factory):
+    """The folder of an adapter for `tiny.CLASSES`, on each family."""
+    return base.train(tmp_path_factory.mktemp("trained")).args.output_dir
+
+
+@pytest.fixture(scope="session")
+def parts(clip, tmp_path_factory):
+    """The folders a, b and c of CLIP adapters. The last shares a class with the first, but no image."""
+    root = tmp_path_factory.mktemp("parts")
+    data = {
+        "a": tiny.rows(["cat", "golden_retriever"]),
+        "b": tiny.rows(["AnnualCrop", "boat"]),
+        "c": tiny.rows(["lamp", "cat"], start=4),
+    }
+    return [clip.train(root / name, rows).args.output_dir for name, rows in data.items()]
+
+
+class Outcome:
+    def __init__(self, code, out, err):
+        self.code, self.out, self.err = code, out, err
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `peft-empl` in this process."""
+
+    def run(*words):
+        capsys.readouterr()
+        try:
+            code = main([str(word) for word in words])
+        except SystemExit as stop:
+            code = stop.code
+        return Outcome(code, *capsys.readouterr())
+
+    return run
