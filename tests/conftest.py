@@ -4,6 +4,8 @@ import datasets
 import pytest
 import tiny
 import torch
+from huggingface_hub import constants, hf_api
+from loopback import TOKEN, LoopbackHub
 
 from peft_empl.cli import main
 
@@ -86,3 +88,24 @@ def cli(capsys):
         return Outcome(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Points the Hub client, here and in child processes, at a loopback server, signed in as `me`."""
+    server = LoopbackHub()
+    for name, value in {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN_PATH": str(tmp_path / "no-token")}.items():
+        monkeypatch.setenv(name, value)
+        monkeypatch.setattr(constants, name, value)
+    for name, value in {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -1,7 +1,11 @@
 """Tiny random models and images. The weights come from NumPy's frozen generator, so they never change."""
 
 import io
+import os
 import string
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import sentencepiece
@@ -14,6 +18,7 @@ from PIL.Image import fromarray
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments
 from peft_empl.adapter.unseen import bundled_nouns
 
+ROOT = Path(__file__).parents[1]
 COLORS = {
     "cat": (220, 40, 40),
     "golden_retriever": (40, 200, 60),
@@ -135,3 +140,11 @@ class Base:
 
 def context_of(model, name="default"):
     return next(tensor for key, tensor in model.named_parameters() if key.endswith(f"empl_context.{name}"))
+
+
+def launch(*words, **environment):
+    """`accelerate launch`, from the repository's root."""
+    command = [sys.executable, "-m", "accelerate.commands.launch", *map(str, words)]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

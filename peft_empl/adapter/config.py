@@ -45,7 +45,7 @@ class EMPLConfig(PeftConfig):
     excluded_words: list[str] = field(default_factory=list)
     empl_weight: float = 0.01
     energy_temperature: float = 1.0
-    chain_steps: int = 5
+    chain_steps: int = 3
     chain_step_size: float = 2.0
     chain_noise: float = 1e-3
     chain_images: int = 8

@@ -21,6 +21,10 @@ def load_base_model(
     """A dual model, in float32 on the best device unless told otherwise, and its processor."""
     # An adapter records this name, and must find the folder from anywhere.
     name = str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
+    try:
+        device = torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
+    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built for CUDA
+        raise ValueError(f"Cannot use the device {str(device)!r}: {_first_line(error)}") from error
     source = {"revision": revision, "trust_remote_code": False}
     try:
         config = AutoConfig.from_pretrained(name, **source)
@@ -31,7 +35,6 @@ def load_base_model(
         raise ValueError(f"{name!r} is a text model alone; classifying images needs both towers.")
     processor = AutoProcessor.from_pretrained(name, **source)
     model = AutoModel.from_pretrained(name, config=config, dtype=dtype or torch.float32, **source)
-    device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     return model.to(device).requires_grad_(False), processor
 
 

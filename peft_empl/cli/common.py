@@ -39,6 +39,12 @@ def add_hub_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hub_private_repo", action="store_true", default=None)
 
 
+def picture_path(path: str) -> str:
+    if not Path(path).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(Path(path).parent)!r}")
+    return path
+
+
 def open_classifier(args: argparse.Namespace) -> Any:
     from ..inference import PromptClassifier
 

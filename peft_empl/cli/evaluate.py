@@ -10,6 +10,7 @@ from .common import (
     add_scoring_flags,
     open_classifier,
     percent,
+    picture_path,
     print_figures,
     print_table,
 )
@@ -20,7 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_data_flags(parser, required=True)
     parser.add_argument("--split", help="default: test, else validation, else the only one")
     add_scoring_flags(parser)
-    parser.add_argument("--plot", metavar="PNG", help="draw the confusion matrix")
+    parser.add_argument("--plot", type=picture_path, metavar="PNG", help="draw the confusion matrix")
 
 
 def run(args: argparse.Namespace) -> None:

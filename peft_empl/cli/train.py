@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .common import DTYPES, add_data_flags, add_hub_flags, check_destination, print_figures, publish
+from .common import DTYPES, add_data_flags, add_hub_flags, check_destination, picture_path, print_figures, publish
 
 
 def _words(path: str) -> list[str]:
@@ -26,7 +26,7 @@ SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["chain_moves", "regularizer", "pair_template"], str),
     **dict.fromkeys(["unseen_words", "regularizer_words"], _words),
 }
-ARGUMENTS = ("seed", "max_steps", "learning_rate", "label_column", "image_column", "class_statistics")
+ARGUMENTS = ("seed", "max_steps", "learning_rate", "save_steps", "label_column", "image_column", "class_statistics")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--compose_with", nargs="+", metavar="ADAPTER", help="save the composite with these adapters")
     parser.add_argument("--output_dir", default="empl-adapter")
-    parser.add_argument("--plot", metavar="PNG", help="draw the loss and energy curves")
+    parser.add_argument("--save_steps", type=int, metavar="N", help="write a checkpoint every N steps")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in the output folder")
+    parser.add_argument("--plot", type=picture_path, metavar="PNG", help="draw the loss and energy curves")
     add_hub_flags(parser)
 
     group = parser.add_argument_group("settings of EMPLConfig; a FILE has a word or phrase on each line")
@@ -64,7 +66,8 @@ def run(args: argparse.Namespace) -> None:
         return {name: value for name in names if (value := getattr(args, name)) is not None}
 
     check_destination(args)
-    arguments = EMPLTrainingArguments.from_preset(args.preset or "coop", args.output_dir, **given(*ARGUMENTS))
+    options = given(*ARGUMENTS) | ({"save_strategy": "steps", "save_total_limit": 2} if args.save_steps else {})
+    arguments = EMPLTrainingArguments.from_preset(args.preset or "coop", args.output_dir, **options)
     data = read_data(args.dataset, arguments, args.classes, args.shots, args.holdout)
     others = [source_of(adapter) for adapter in args.compose_with or []]
     settings = given(*SETTINGS, "second_order")
@@ -76,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
     if others:
         composite()  # parts that do not fit should say so before the training, not after
     part_dir = str(Path(args.output_dir, "part")) if others else args.output_dir
-    trainer.train()
+    trainer.train(resume_from_checkpoint=args.resume)
     trainer.save_model(part_dir)  # an unreadable test image must not cost the adapter
     figures = measure(trainer, data)
     if not trainer.is_world_process_zero():

@@ -58,12 +58,16 @@ def _as_displayed(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits a pixel, which `convert` would clip instead of scaling
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode == "F" and np.asarray(image).max() <= 1:  # floats whose white is 1
+        image = Image.fromarray((np.asarray(image) * 255).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 def _read(source: str | os.PathLike[str] | dict[str, Any]) -> bytes:
+    if source is None:
+        raise ValueError("A labelled row has no image: its cell is empty.")
     if not isinstance(source, str | os.PathLike | dict):
         raise TypeError(f"An image must be a PIL image or a path, not {type(source).__name__}.")
     try:

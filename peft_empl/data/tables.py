@@ -1,6 +1,7 @@
 """Tables of images and labels, and finding those two columns in any dataset."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def _parse(path: Path) -> Dataset:
         columns = dict.fromkeys(key for record in records for key in record)
         return Dataset.from_dict({column: [record.get(column) for record in records] for column in columns})
 
-    separator = max(",;\t", key=lines[0].count) if lines else ","
+    separator = max(",;\t", key=re.sub(r'"[^"]*"', "", lines[0]).count) if lines else ","
     # Every cell stays text, or `NA` and `007` would not survive. With no header row, pandas refuses rows too long.
     table = pd.read_csv(
         path, sep=separator, header=None, dtype=str, keep_default_na=False, encoding="utf-8-sig", skipinitialspace=True

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,7 @@ class EMPLTrainingArguments(TrainingArguments):
     num_train_epochs: float = 0
     # A step costs the same whatever its images, so it takes many.
     per_device_train_batch_size: int = 2048
+    disable_tqdm: bool | None = False
     logging_steps: float = 1
     logging_nan_inf_filter: bool = False
     save_strategy: str = "no"
@@ -51,6 +53,8 @@ class EMPLTrainingArguments(TrainingArguments):
             raise ValueError(f"`max_steps` must be 1 or more, not {self.max_steps}.")  # type: ignore[has-type]
         if self.max_steps < 0 and not self.num_train_epochs:  # type: ignore[has-type]
             self.max_steps = DEFAULT_STEPS
+        if not 0 <= self.learning_rate < math.inf:
+            raise ValueError(f"`learning_rate` must be a finite number, 0 or more, not {self.learning_rate}.")
         self.label_names = ["labels"]
         super().__post_init__()
 

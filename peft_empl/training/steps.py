@@ -1,12 +1,14 @@
 """What the Trainer's loop needs around a step: its batches, processes, precision and progress bar."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
@@ -17,25 +19,25 @@ from ..backbones import Backbone
 MIN_WIDTH_FOR_BFLOAT16 = 256
 
 
-class FeatureBatches:
-    """Shuffled batches of features. Every process gets the same ones, as they share out class names, not images."""
+class FeatureBatches(torch.utils.data.Dataset):
+    """An epoch's batches of features. Every process gets the same ones, as they share out class names, not images."""
 
-    def __init__(self, input_ids: Tensor, features: Tensor, labels: Tensor, batch_size: int, seed: int) -> None:
+    def __init__(self, input_ids: Tensor, features: Tensor, labels: Tensor, size: int, seed: Callable[[], int]) -> None:
+        """`seed` gives the seed of the present epoch's order."""
         self.input_ids, self.features, self.labels = input_ids, features, labels
-        self.batch_size, self.seed = batch_size, seed
-        self.dataset = labels  # the Trainer counts its examples here
-        self.epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self.size, self.seed = size, seed
 
     def __len__(self) -> int:
-        return math.ceil(len(self.labels) / self.batch_size)
+        return math.ceil(len(self.labels) / self.size)
 
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
-        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(self.seed + self.epoch))
-        for rows in order.tensor_split(len(self)):
-            yield {"input_ids": self.input_ids, "image_embeds": self.features[rows], "labels": self.labels[rows]}
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(self.seed()))
+        rows = order.tensor_split(len(self))[index]
+        return {"input_ids": self.input_ids, "image_embeds": self.features[rows], "labels": self.labels[rows]}
+
+    def loader(self) -> DataLoader:
+        # With a generator of its own, a loader leaves the steps' random numbers alone.
+        return DataLoader(self, collate_fn=itemgetter(0), generator=torch.Generator())
 
 
 @contextmanager

@@ -76,7 +76,9 @@ class EMPLTrainer(Trainer):
         self.remove_callback(ProgressCallback)
         self.add_callback(Progress)
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True and not any(Path(self.args.output_dir).glob("checkpoint-*")):
+            raise ValueError(f"There is no checkpoint in {self.args.output_dir!r} to resume from.")
         if self.train_dataset is None:
             raise ValueError("Training needs a `train_dataset`.")
         if not self.adapter.tensors["empl_context"].requires_grad:
@@ -85,12 +87,13 @@ class EMPLTrainer(Trainer):
         if len(data.classes) < 2:
             raise ValueError(f"Training needs two classes or more; the data has only {data.classes[0]!r}.")
         input_ids, encoded = self._take_in(data)
+        size, seed = self.args.per_device_train_batch_size, self.args.seed
         self._batches = FeatureBatches(
-            input_ids, encoded.features, data.labels, self.args.per_device_train_batch_size, self.args.seed
+            input_ids, encoded.features, data.labels, size, lambda: seed + int(self.state.epoch or 0)
         )
         self.results = []
         set_seed(self.args.seed)
-        output = super().train(*args, **kwargs)
+        output = super().train(resume_from_checkpoint, **kwargs)
         self.model.eval()
         if data.multi_label:
             self._fit_label_threshold(data, encoded.features)
@@ -143,7 +146,7 @@ class EMPLTrainer(Trainer):
         return self.is_world_process_zero() and not self.args.disable_tqdm
 
     def get_train_dataloader(self) -> Any:
-        return self._batches
+        return self._batches.loader()
 
     def compute_loss(self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, **_: Any) -> Any:
         backbone = self.adapter.backbone
@@ -151,13 +154,22 @@ class EMPLTrainer(Trainer):
         precision = torch.autocast(backbone.device.type, torch.bfloat16, enabled=fast)
         with precision, texts_shared_out(self.adapter, self.accelerator):
             outputs = model(**inputs, loss_only=True)
-        if not outputs["loss"].isfinite():
-            raise FloatingPointError(
-                f"The loss is {outputs['loss'].item()} at step {self.state.global_step + 1}. "
-                "Lower the learning rate, `empl_weight` or `chain_step_size`, or load the model in float32."
-            )
+        self._check_finite("loss", outputs["loss"])
         self._terms = {name: term for name, term in outputs.items() if name != "loss"}
         return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if not self.args.fp16:  # its loss scaler expects overflows, and skips those steps
+            self._check_finite("gradient", self.adapter.tensors["empl_context"].grad.abs().max())  # type: ignore[union-attr]
+        return loss
+
+    def _check_finite(self, name: str, value: Tensor) -> None:
+        if not value.isfinite():
+            raise FloatingPointError(
+                f"The {name} is {value.item()} at step {self.state.global_step + 1}. "
+                "Lower the learning rate, `empl_weight` or `chain_step_size`, or load the model in float32."
+            )
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:

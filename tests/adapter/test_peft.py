@@ -89,7 +89,9 @@ def test_a_half_precision_base_does_not_round_the_context(base, trained):
 def test_an_adapter_of_the_dual_model_loads_on_the_text_model(base, tmp_path, num_prompts):
     dual = base.train(tmp_path, num_prompts=num_prompts).model
     expected = F.normalize(dual(**base.inputs(WORDS)).text_embeds)
-    output = PeftModel.from_pretrained(text_classes(base)[-1].from_pretrained(base.folder), tmp_path)(**base.text(WORDS))
+    output = PeftModel.from_pretrained(text_classes(base)[-1].from_pretrained(base.folder), tmp_path)(
+        **base.text(WORDS)
+    )
     torch.testing.assert_close(F.normalize(output.text_embeds if base.is_clip else output.pooler_output), expected)
     torch.testing.assert_close(F.normalize(dual.get_text_features(**base.text(WORDS)).pooler_output), expected)
 
@@ -114,20 +116,20 @@ def test_switching_disabling_and_unloading(base):
 
 
 def test_adapters_saved_together_survive_the_deletion_of_one(clip, parts, tmp_path):
-    model = PeftModel.from_pretrained(clip.model(), parts[0], "a")
-    model.load_adapter(parts[1], "b")
-    model.load_adapter(parts[2], "c")
+    model = PeftModel.from_pretrained(clip.model(), parts[0], "first")
+    model.load_adapter(parts[1], "second")
+    model.load_adapter(parts[2], "third")
     model.save_pretrained(tmp_path / "all")
-    model.delete_adapter("a")
+    model.delete_adapter("first")
     model.save_pretrained(tmp_path / "rest")
 
-    assert sorted(path.name for path in (tmp_path / "rest").iterdir() if path.is_dir()) == ["b", "c"]
-    assert not any(name.endswith(".a") for name in model.state_dict())
+    assert sorted(path.name for path in (tmp_path / "rest").iterdir() if path.is_dir()) == ["second", "third"]
+    assert not any(name.endswith(".first") for name in model.state_dict())
     names = ["AnnualCrop", "boat"]
     expected = logits(PeftModel.from_pretrained(clip.model(), parts[1]), clip, names)
     torch.testing.assert_close(logits(model, clip, names), expected)
     for folder in ("all", "rest"):
-        reloaded = PeftModel.from_pretrained(clip.model(), tmp_path / folder / "b")
+        reloaded = PeftModel.from_pretrained(clip.model(), tmp_path / folder / "second")
         torch.testing.assert_close(logits(reloaded, clip, names), expected)
 
 
@@ -162,7 +164,9 @@ def test_another_base_model_is_refused(other_clip, parts):
 
 def test_a_model_without_a_tokenizer_trains_and_reloads(base, tmp_path):
     def build():
-        model = type(base.model())(type(base.model().config).from_dict(base.model().config.to_dict() | {"_name_or_path": ""}))
+        model = type(base.model())(
+            type(base.model().config).from_dict(base.model().config.to_dict() | {"_name_or_path": ""})
+        )
         model.load_state_dict(base.model().state_dict())
         return model
 

@@ -47,7 +47,9 @@ def assert_same_features_and_gradient(base, model, stock, names, position):
 def test_features_and_gradients_are_the_stock_models(base, seed):
     draw = random.Random(seed)
     position = ["front", "middle", "end"][seed % 3]
-    model = base.adapted(num_virtual_tokens=draw.randint(1, 16), num_prompts=draw.randint(1, 4), class_position=position)
+    model = base.adapted(
+        num_virtual_tokens=draw.randint(1, 16), num_prompts=draw.randint(1, 4), class_position=position
+    )
     # Few different tokens, so that some names begin alike or repeat.
     names = [tuple(draw.choices(range(5, 8), k=draw.randint(1, 9))) for _ in range(draw.randint(1, 7))]
     assert_same_features_and_gradient(base, model, base.model(), names, position)

@@ -30,7 +30,9 @@ def unrolled_on_the_stock_layer(base, model, images, noises, moves, second_order
     first = 0 if moves == "all" else len(NAMES) - UNSEEN
 
     def energy_at(x, h):
-        whole = torch.cat([before_last.detach()[:first], torch.where(is_pooled[first:], h[:, None], before_last[first:])])
+        whole = torch.cat(
+            [before_last.detach()[:first], torch.where(is_pooled[first:], h[:, None], before_last[first:])]
+        )
         states = tower.final_layer_norm(tower.encoder.layers[-1](whole, mask))[torch.arange(len(ids)), pooled]
         texts = bare.text_projection(states) if base.is_clip else tower.head(states)
         logits = bare.logit_scale.exp() / config.energy_temperature * F.cosine_similarity(x[None], texts)

@@ -18,7 +18,9 @@ def case():
 def test_coop_is_the_log_loss_of_scaled_cosines(case):
     images, texts, labels = case
     cosines = F.cosine_similarity(images[:, None], texts[:, 0], dim=-1)
-    assert coop_loss(images, texts[:, :1], labels, 7).item() == pytest.approx(log_loss(labels, (7 * cosines).softmax(1)))
+    assert coop_loss(images, texts[:, :1], labels, 7).item() == pytest.approx(
+        log_loss(labels, (7 * cosines).softmax(1))
+    )
 
 
 def test_proda_follows_its_formula_term_by_term(case):

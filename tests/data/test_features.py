@@ -1,0 +1,76 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from tiny import picture
+
+from peft_empl.backbones import backbone_of
+from peft_empl.data.features import ImageEncoder
+from peft_empl.data.images import UnreadableImageError
+
+IMAGES = [picture("cat", seed) for seed in range(20)]
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+def encode(model, processor, images=IMAGES):
+    """The features, and how many images the tower saw."""
+    seen = []
+    with model.vision_model.register_forward_hook(lambda _, __, output: seen.append(len(output[0]))):
+        return ImageEncoder(backbone_of(model), processor).encode_cached(images, progress=False).features, sum(seen)
+
+
+def test_an_image_is_encoded_once(base):
+    model, processor = base.model(), base.processor.image_processor
+    expected = model.get_image_features(**processor(IMAGES, return_tensors="pt")).pooler_output
+    assert encode(model, processor, IMAGES[:5] * 2)[1] == 5
+    features, count = encode(base.model(), processor)
+    assert count == 15
+    torch.testing.assert_close(features, expected)
+    assert encode(model, processor)[1] == 0
+
+
+def test_the_key_is_the_content_not_the_path(clip, tmp_path):
+    model, processor = clip.model(), clip.processor.image_processor
+    IMAGES[0].save(tmp_path / "a.png")
+    encode(model, processor, [tmp_path / "a.png"])
+    assert encode(model, processor, [shutil.copy(tmp_path / "a.png", tmp_path / "b.png")])[1] == 0
+    IMAGES[1].save(tmp_path / "a.png")
+    assert encode(model, processor, [tmp_path / "a.png"])[1] == 1
+
+
+def test_other_weights_dtype_or_preprocessing_are_encoded_anew(clip, other_clip):
+    processor, with_lora = clip.processor.image_processor, clip.model()
+    inject_adapter_in_model(LoraConfig(target_modules=["q_proj"], init_lora_weights=False), with_lora.vision_model)
+    for model in (clip.model(), other_clip.model(), clip.model(dtype=torch.bfloat16), with_lora):
+        assert encode(model, processor)[1] == len(IMAGES)
+    assert encode(clip.model(), type(processor).from_pretrained(clip.folder, do_normalize=False))[1] == len(IMAGES)
+
+
+def test_damaged_entries_are_encoded_again(clip, empty_cache):
+    expected, _ = encode(clip.model(), clip.processor.image_processor)
+    emptied, cut, flipped, *_ = (path for path in empty_cache.rglob("*") if path.is_file())
+    emptied.write_bytes(b"")
+    cut.write_bytes(cut.read_bytes()[:-4])
+    flipped.write_bytes(flipped.read_bytes()[:-1] + b"\x7f")
+    features, count = encode(clip.model(), clip.processor.image_processor)
+    assert count == 3
+    torch.testing.assert_close(features, expected)
+
+
+def test_an_interrupted_encoding_resumes(clip, tmp_path):
+    (tmp_path / "bad.png").write_text("no image")
+    with pytest.raises(UnreadableImageError):
+        encode(clip.model(), clip.processor.image_processor, [*IMAGES, tmp_path / "bad.png"])
+    assert encode(clip.model(), clip.processor.image_processor)[1] == len(IMAGES) - 16
+
+
+def test_runs_may_share_the_cache(clip):
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(
+            lambda model: encode(model, clip.processor.image_processor)[0], [clip.model() for _ in range(4)]
+        )
+    for features in others:
+        torch.testing.assert_close(features, first)

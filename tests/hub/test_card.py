@@ -1,0 +1,60 @@
+import ast
+import re
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+from tiny import picture, rows
+
+from peft_empl import compose
+from peft_empl.hub.card import Result
+from peft_empl.hub.saved import SavedAdapter
+
+
+def snippet(card):
+    return re.search(r"```python\n(.*?)\n```", card, re.DOTALL)[1]
+
+
+def test_the_hub_understands_the_card(clip, tmp_path):
+    trainer = clip.train(tmp_path)
+    accuracy = trainer.evaluate(rows(start=10))["eval_accuracy"]
+    saved = trainer.saved_adapter()
+    saved.config.base_model_name_or_path = "someone/clip"
+    saved.save_pretrained(tmp_path)
+    card = ModelCard.load(tmp_path / "README.md")
+    assert (card.data.library_name, card.data.base_model) == ("peft", "someone/clip")
+    assert card.data.pipeline_tag == "zero-shot-image-classification"
+    assert [(result.metric_type, result.metric_value) for result in card.data.eval_results] == [("accuracy", accuracy)]
+    for expected in ("cat, golden_retriever, AnnualCrop", "`learning_rate`", "statistics of 12 images"):
+        assert expected in card.text
+
+
+def test_training_accuracy_stays_off_the_card(clip, tmp_path):
+    trainer = clip.train(tmp_path, class_statistics=False)
+    trainer.evaluate(rows())
+    trainer.save_model()
+    card = ModelCard.load(tmp_path / "README.md")
+    assert card.data.eval_results is None
+    assert "What it reveals" not in card.text
+
+
+def test_the_snippet_of_a_pushed_card_runs(hub, parts, tmp_path, monkeypatch, capsys):
+    compose(parts).push_to_hub("me/all")
+    monkeypatch.chdir(tmp_path)
+    picture("boat", 99).save("image.jpg")
+    exec(snippet(hub.files("me/all")["README.md"].decode()), {})
+    assert capsys.readouterr().out.startswith("boat\n")
+
+
+@pytest.mark.parametrize("text", ['a"); print("b', "yes: [no] | #1\n---", "<b>*x*</b> {{ 7 * 7 }} ```"])
+def test_users_text_stays_text(parts, tmp_path, text):
+    saved, folder = SavedAdapter.load(parts[0]), tmp_path / text.replace("/", "")
+    saved.config.parts[0]["classes"][0]["label"] = text
+    saved.results = [Result(text, "test", "accuracy", 0.5, 0.25)]
+    saved.save_pretrained(folder)
+    card = ModelCard.load(Path(folder, "README.md"))
+    assert card.data.eval_results[0].dataset_name == text
+    assert ast.parse(snippet(card.text)).body[1].value.args[0].value == folder.name
+    line = next(line for line in card.text.splitlines() if line.startswith("Trained on"))
+    assert not re.search(r"(?<!\\)[<*`|\[]", line)
+    assert " ".join(text.split()) in line.replace("\\", "")

@@ -1,0 +1,89 @@
+"""Enough of the Hub's HTTP API, on this machine, for the real client to push and pull."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+TOKEN = "hf_loopback"
+
+
+class LoopbackHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits = {}  # repository -> {commit: {file: content}}, oldest first
+        self.private = set()
+        self.refuses_commits = False
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def files(self, repo):
+        return next(reversed(self.commits[repo].values()), {})
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, content, status=200, **headers):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    @property
+    def signed_in(self):
+        return self.headers.get("Authorization") == f"Bearer {TOKEN}"
+
+    def do_POST(self):
+        hub, path = self.server, urlparse(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if not self.signed_in:
+            return self.reply({"error": "Invalid token"}, 401)
+        if path == "/api/validate-yaml":
+            return self.reply({})
+        if path == "/api/repos/create":
+            request = json.loads(body)
+            repo = f"{request.get('organization') or 'me'}/{request['name']}"
+            hub.commits.setdefault(repo, {})
+            if request.get("private") or request.get("visibility") == "private":
+                hub.private.add(repo)
+            return self.reply({"url": f"{hub.url}/{repo}"})
+
+        repo, action = re.fullmatch(r"/api/models/(.+)/(preupload|commit)/main", path).groups()
+        if action == "preupload":
+            files = json.loads(body)["files"]
+            return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})
+        if hub.refuses_commits:
+            return self.reply({"error": "Storage limit reached"}, 403)
+        entries = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
+        commit = hashlib.sha1(body).hexdigest()
+        hub.commits[repo][commit] = hub.files(repo) | {
+            file["path"]: base64.b64decode(file["content"]) for file in entries
+        }
+        return self.reply({"commitUrl": f"{hub.url}/{repo}/commit/{commit}", "commitOid": commit})
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlparse(self.path).path)
+        download = re.fullmatch(r"/(.+?/.+?)/resolve/(.+?)/(.+)", path)
+        repo = download[1] if download else "/".join(path.split("/")[3:5])
+        if not hub.commits.get(repo) or (repo in hub.private and not self.signed_in):
+            return self.reply({}, 404, X_Error_Code="RepoNotFound")
+        latest = next(reversed(hub.commits[repo]))
+        if not download:
+            return self.reply(
+                {"id": repo, "sha": latest, "siblings": [{"rfilename": name} for name in hub.files(repo)]}
+            )
+        commit = latest if download[2] == "main" else download[2]
+        content = hub.commits[repo].get(commit, {}).get(download[3])
+        if content is None:
+            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        return self.reply(content, ETag=f'"{hashlib.sha1(content).hexdigest()}"', X_Repo_Commit=commit)
+
+    do_HEAD = do_GET

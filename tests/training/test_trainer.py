@@ -1,0 +1,148 @@
+import socket
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import PeftModel
+from tiny import CLASSES, context_of, launch, picture, rows, write_folder
+from transformers import TrainerCallback
+
+from peft_empl import EMPLTrainingArguments, PromptClassifier
+from peft_empl.adapter.unseen import draw_unseen
+from peft_empl.data.labelled import LabelledImages
+from peft_empl.hub.saved import SavedAdapter
+
+
+def context_in(folder):
+    return SavedAdapter.load(folder).tensors["empl_context"]
+
+
+def test_training_lowers_the_loss_and_leaves_the_base_model(base, tmp_path):
+    trainer = base.train(tmp_path, max_steps=20, empl_weight=0, num_unseen=0)
+    losses = [entry["task"] for entry in trainer.state.log_history if "task" in entry]
+    assert losses[-1] < losses[0] - 0.03
+    torch.testing.assert_close(trainer.model.unload().state_dict(), base.model().state_dict())
+
+
+def test_a_step_of_the_trainer_is_a_step_of_a_plain_loop(base, tmp_path):
+    settings = {
+        "unseen_words": ["lamp", "owl"],
+        "num_unseen": 2,
+        "chain_noise": 0,
+        "chain_images": 12,
+        "empl_weight": 0.5,
+    }
+    optimiser = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1}
+    base.train(tmp_path, **settings, **optimiser)
+
+    model, data = base.adapted(**settings), rows()
+    pixels = base.processor.image_processor(list(data["image"]), return_tensors="pt")
+    labels = torch.tensor(list(data["label"]))
+    model(**base.text(["cat", "golden retriever", "annual crop"]), **pixels, labels=labels).loss.backward()
+    torch.testing.assert_close(context_in(tmp_path), context_of(model) - context_of(model).grad, atol=1e-5, rtol=1e-4)
+
+
+def test_the_same_seed_gives_the_same_adapter(clip, tmp_path):
+    first, again, other = (context_of(clip.train(tmp_path, seed=seed).model) for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.allclose(first, other)
+
+
+def test_a_killed_run_resumes_to_the_same_adapter(clip, tmp_path):
+    class Kill(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 5:
+                raise KeyboardInterrupt
+
+    options = {"max_steps": 7, "per_device_train_batch_size": 4, "save_strategy": "steps", "save_steps": 4}
+    clip.train(tmp_path / "whole", **options)
+    killed = clip.trainer(tmp_path / "killed", **options)
+    killed.add_callback(Kill)
+    with pytest.raises(KeyboardInterrupt):
+        killed.train()
+    resumed = clip.trainer(tmp_path / "killed", **options)
+    resumed.train(resume_from_checkpoint=True)
+    torch.testing.assert_close(resumed.saved_adapter().tensors, SavedAdapter.load(tmp_path / "whole").tensors)
+    assert PromptClassifier.from_pretrained(tmp_path / "killed/checkpoint-4").predict(picture("cat", 99)) == "cat"
+
+
+def test_two_processes_give_the_single_process_adapter(siglip, cli, tmp_path):
+    flags = ["--model", siglip.folder, "--dataset", write_folder(tmp_path / "data"), "--max_steps", 3]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    printed = launch(
+        *("--multi_gpu", "--num_processes", 2, "--num_machines", 1),
+        *("--main_process_ip", "127.0.0.1", "--main_process_port", port),
+        *("examples/train.py", *flags, "--output_dir", tmp_path / "two"),
+        ACCELERATE_USE_CPU="true",
+        CUDA_VISIBLE_DEVICES="",
+        GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
+        PEFT_EMPL_CACHE=str(tmp_path / "cache"),
+    )
+    assert printed.count("The adapter is in") == 1
+    assert cli("train", *flags, "--output_dir", tmp_path / "one").code == 0
+    torch.testing.assert_close(context_in(tmp_path / "two"), context_in(tmp_path / "one"), atol=1e-5, rtol=0)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(clip, tmp_path):
+    trainer = clip.trainer(tmp_path)
+    trainer.model.get_base_model().text_projection.weight.data.fill_(torch.inf)
+    with pytest.raises(FloatingPointError, match="nan at step 1"):
+        trainer.train()
+
+
+def test_a_gradient_that_is_not_finite_stops_the_run(clip, tmp_path):
+    trainer = clip.trainer(tmp_path, max_steps=1)
+    context_of(trainer.model).register_hook(lambda gradient: gradient / 0)
+    with pytest.raises(FloatingPointError, match="step 1"):
+        trainer.train()
+
+
+def test_a_class_that_was_left_out_is_never_an_unseen_name(clip, tmp_path):
+    data = LabelledImages.of(rows(["cat", "boat", "owl"])).keep(["cat", "boat"])
+    adapter = clip.train(tmp_path, data, unseen_words=["owl", "lamp"], num_unseen=1).adapter
+    assert [adapter.tokenizer.decode(name) for name in draw_unseen(adapter, [], 2)] == ["lamp"]
+
+
+def test_codes_work_through_the_statistics_with_a_hint(base, tmp_path):
+    data = Dataset.from_dict({"image": list(rows()["image"]), "label": list(rows()["label"])})
+    with pytest.warns(UserWarning, match="Name the classes in words"):
+        classifier = base.train(tmp_path, data).classifier
+    assert classifier.predict([picture(name, 99) for name in CLASSES]) == ["0", "1", "2"]
+
+
+def test_lists_of_labels_train_a_multi_label_adapter(clip, tmp_path):
+    tags = {"cat": ["red"], "boat": ["red", "green"], "golden_retriever": ["green"], "AnnualCrop": ["blue"]}
+    data = [{"image": picture(name, seed), "tags": labels} for name, labels in tags.items() for seed in range(4)]
+    clip.train(tmp_path, data, max_steps=60, empl_weight=0, num_unseen=0)
+    classifier = PromptClassifier.from_pretrained(tmp_path)
+    assert [sorted(labels) for labels in classifier.predict([picture(name, 99) for name in tags])] == [
+        sorted(labels) for labels in tags.values()
+    ]
+    assert SavedAdapter.load(tmp_path).config.parts[0]["statistics"] is None
+
+
+def test_training_goes_on_with_a_changed_class_list(clip, parts, tmp_path):
+    model = PeftModel.from_pretrained(clip.model(), parts[0], is_trainable=True)
+    trainer = clip.train(tmp_path, rows(["owl", "cat"], 6), model=model)
+    assert trainer.classifier.classes == ["cat", "golden_retriever", "owl"]
+    assert trainer.adapter.config.parts[0]["statistics"]["counts"] == [6, 4, 6]
+
+
+def test_a_frozen_adapter_says_how_to_train_it(clip, parts, tmp_path):
+    with pytest.raises(ValueError, match="is_trainable=True"):
+        clip.train(tmp_path, model=PeftModel.from_pretrained(clip.model(), parts[0]))
+
+
+def test_bfloat16_steps_keep_the_context_in_float32(base, tmp_path):
+    options = {"optim": "sgd", "max_steps": 1}
+    start = context_of(base.adapted())
+    exact, fast = (context_of(base.train(tmp_path, fast_steps=flag, **options).model) - start for flag in (False, True))
+    assert fast.dtype == torch.float32
+    assert not torch.equal(exact, fast)
+    assert torch.cosine_similarity(exact.flatten(), fast.flatten(), 0) > 0.99
+
+
+def test_epochs_replace_the_default_number_of_steps(tmp_path):
+    assert EMPLTrainingArguments(str(tmp_path)).max_steps > 0
+    assert EMPLTrainingArguments(str(tmp_path), num_train_epochs=2).max_steps == -1
