@@ -19,16 +19,35 @@ from peft_empl.cache import digest
 from peft_empl.data.features import Encoded, ImageEncoder
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.splits import load_splits, pick_split
+from peft_empl.evaluation.metrics import Classification
 from peft_empl.hub.saved import SavedAdapter
+from peft_empl.training.adding import add_to_statistics
 
 KEYED_ARGUMENTS = (
     *("seed", "max_steps", "num_train_epochs", "per_device_train_batch_size", "class_statistics", "optim"),
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "max_grad_norm", "adam_beta1", "adam_beta2"),
 )
 
+#: The preset of each method, and the settings that differ from it.
+METHODS: dict[str, tuple[str | None, dict[str, Any]]] = {
+    "CoOp": ("coop", {}),
+    "unseen names alone": (None, {"empl_weight": 0.0}),
+    "EMPL, preset": ("empl-paper", {}),
+    "EMPL, defaults": (None, {}),
+    "ProDA": ("proda", {}),
+    "ProDA with EMPL": ("proda", {"empl_weight": EMPLConfig.empl_weight, "num_unseen": EMPLConfig.num_unseen}),
+    "algebra": ("algebra-paper", {"regularizer": None}),
+    "algebra, regularised": ("algebra-paper", {}),
+}
+DEFAULTS = "EMPL, defaults"
+# The paper's 20 epochs of batch 512 are 20 steps on most of these sets. The larger ones get no more.
+ALGEBRA_STEPS = 20
 
-def flags(description: str | None, seeds: Sequence[int] = (0,)) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+
+def flags(description: str | None, seeds: Sequence[int] = (0,), methods: Sequence[str] = ()) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    if methods:
+        parser.add_argument("--methods", nargs="+", default=list(methods), choices=["zero-shot", *METHODS])
     parser.add_argument("dataset", help="a folder, table or Hub id with train and test splits")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="float32")
@@ -71,6 +90,7 @@ class Experiment:
         changes = {"seed": seed, "class_statistics": False, "disable_tqdm": True, **changes}
         changes |= {"max_steps": self.args.max_steps} if self.args.max_steps else {}
         arguments = EMPLTrainingArguments.from_preset(preset, str(self.args.runs), **changes)
+        arguments = arguments.for_shots(data.counts.float().mean().item())
         recipe = [self.args.model, self.args.dtype, config, [getattr(arguments, name) for name in KEYED_ARGUMENTS]]
         rows = [str(data.classes), str(data.left_out), data.labels, self.encode(data).ids]
         folder = self.args.runs / digest([str(recipe), *rows])
@@ -84,6 +104,23 @@ class Experiment:
             trainer.state.save_to_json(str(folder / "trainer_state.json"))
         self.last_folder = folder
         return SavedAdapter.load(folder)
+
+    def train_method(self, method: str, data: LabelledImages, seed: int, **settings: Any) -> SavedAdapter | None:
+        """One of `METHODS`, or None for "zero-shot". `settings` change its config."""
+        if method == "zero-shot":
+            return None
+        preset, own_settings = METHODS[method]
+        settings = {**own_settings, **settings}
+        config = EMPLConfig.from_preset(preset, **settings) if preset else EMPLConfig(**settings)
+        changes = {"max_steps": ALGEBRA_STEPS} if preset == "algebra-paper" else {}
+        return self.train(data, config, seed, preset or "coop", **changes)
+
+    def with_statistics(self, adapter: SavedAdapter, data: LabelledImages) -> SavedAdapter:
+        """The adapter as training saves it by default. Statistics do not affect the steps, so one run serves both."""
+        add_to_statistics(self.classifier(adapter), data)
+        saved = SavedAdapter.of_model(self._model)
+        self._unload()
+        return saved
 
     def classifier(self, adapter: SavedAdapter | None) -> PromptClassifier:
         """None stands for the base model. Only the latest classifier works, as all share one model."""
@@ -103,10 +140,18 @@ class Experiment:
         """Choosing among the data's classes."""
         return (self.logits(adapter, data, **options).argmax(1) == data.labels).float().mean().item()
 
+    def calibration_error(self, adapter: SavedAdapter | None, data: LabelledImages) -> float:
+        probabilities = self.logits(adapter, data).softmax(1)
+        return Classification().compute(predictions=probabilities, references=data.labels)["calibration_error"]
+
     def _unload(self) -> None:
         if self._model is not None:
             self._model.unload()
         self._model = self._saved = None
+
+
+def halves(classes: Sequence[str]) -> list[Sequence[str]]:
+    return [classes[: len(classes) // 2], classes[len(classes) // 2 :]]
 
 
 def harmonic_mean(first: float, second: float) -> float:

@@ -56,6 +56,7 @@ def fit_context(composite: SavedAdapter, base: Any, processor: Any, seed: int) -
 
     config = copy.deepcopy(composite.config)
     names = [str(part["name"]) for part in config.parts]
+    shots = sum(sum(record["counts"]) for part in config.parts if (record := part["statistics"])) / len(classes)
     config.parts = [{"name": None, "weight": 1.0, "view": view, "classes": classes, "statistics": None}]
     model = SavedAdapter(config, {"empl_context": start[None]}).attach_to(base, trainable=True)
 
@@ -66,7 +67,7 @@ def fit_context(composite: SavedAdapter, base: Any, processor: Any, seed: int) -
     data = LabelledImages(Dataset.from_dict({}), [record["label"] for record in classes], labels)
     with tempfile.TemporaryDirectory() as folder:
         args = EMPLTrainingArguments(folder, seed=seed, class_statistics=False, use_cpu=base.device.type == "cpu")
-        ReplayTrainer(model, args, train_dataset=data, processing_class=processor).train()
+        ReplayTrainer(model, args.for_shots(shots), train_dataset=data, processing_class=processor).train()
     result = SavedAdapter.of_model(model)
     result.recipe = {"method": "replay", "replayed_parts": ", ".join(names), "seed": seed}
     model.unload()

@@ -71,7 +71,7 @@ class ImageEncoder:
 
     def encode_cached(self, images: Sequence[ImageSource], progress: bool = True) -> Encoded:
         """Any number of images; only those that the disk cache lacks are encoded."""
-        cache = TensorCache("images", self._fingerprint())
+        cache = self.cache()
         features, ids = torch.empty(len(images), self.backbone.feature_size), []
         missing: dict[str, list[int]] = {}
         for row, image in enumerate(images):
@@ -90,8 +90,9 @@ class ImageEncoder:
                 bar.update()
         return Encoded(features, torch.tensor(ids))
 
-    def _fingerprint(self) -> str:
-        """Everything but the image that a feature depends on."""
+    def cache(self) -> TensorCache:
+        """Its folder's name stands for everything but the image that a feature depends on."""
         processor = self.image_processor
         tower = fingerprint(self.backbone.vision_modules())
-        return digest([DECODING_VERSION, type(processor).__name__, processor.to_json_string(), tower])
+        pieces = [DECODING_VERSION, type(processor).__name__, processor.to_json_string(), tower]
+        return TensorCache("images", digest(pieces))

@@ -1,3 +1,4 @@
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +7,8 @@ from transformers import TrainingArguments
 
 from ..adapter import EMPLConfig
 
-DEFAULT_STEPS = 30
+#: The recipe from `FULL_SHOTS` images a class upward.
+FULL_SHOTS, FULL_STEPS, FULL_LEARNING_RATE = 16, 30, 0.05
 
 #: What a preset of `EMPLConfig` needs from the optimiser.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -24,7 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclass
 class EMPLTrainingArguments(TrainingArguments):
-    """`TrainingArguments` with the default recipe. It runs for 30 steps unless given `max_steps` or epochs."""
+    """`TrainingArguments` with the default recipe. Unless given, the steps and the learning rate follow the data."""
 
     label_column: str | None = None
     image_column: str | None = None
@@ -32,10 +34,11 @@ class EMPLTrainingArguments(TrainingArguments):
     #: Run the text tower in bfloat16. None: where the hardware has matrix units for it. The context stays float32.
     fast_steps: bool | None = None
 
-    learning_rate: float = 0.05
+    learning_rate: float | None = None
     lr_scheduler_type: str = "cosine"
     max_grad_norm: float = 0.1
     optim: str = "adamw_torch"
+    max_steps: int = -1
     num_train_epochs: float = 0
     # A step costs the same whatever its images, so it takes many.
     per_device_train_batch_size: int = 2048
@@ -49,14 +52,21 @@ class EMPLTrainingArguments(TrainingArguments):
     ddp_find_unused_parameters: bool | None = False
 
     def __post_init__(self) -> None:
-        if self.max_steps == 0 or self.max_steps < -1:  # type: ignore[has-type]
-            raise ValueError(f"`max_steps` must be 1 or more, not {self.max_steps}.")  # type: ignore[has-type]
-        if self.max_steps < 0 and not self.num_train_epochs:  # type: ignore[has-type]
-            self.max_steps = DEFAULT_STEPS
-        if not 0 <= self.learning_rate < math.inf:
+        if self.max_steps == 0 or self.max_steps < -1:
+            raise ValueError(f"`max_steps` must be 1 or more, not {self.max_steps}.")
+        if not 0 <= (self.learning_rate or 0) < math.inf:
             raise ValueError(f"`learning_rate` must be a finite number, 0 or more, not {self.learning_rate}.")
         self.label_names = ["labels"]
         super().__post_init__()
+
+    def for_shots(self, shots: float) -> "EMPLTrainingArguments":
+        """A copy with no setting left open. With few images a class the context moves less, or it would overfit."""
+        filled, scale = copy.copy(self), math.sqrt(min(shots / FULL_SHOTS, 1))
+        if self.learning_rate is None:
+            filled.learning_rate = FULL_LEARNING_RATE * scale
+        if self.max_steps < 0 and not self.num_train_epochs:
+            filled.max_steps = round(FULL_STEPS * scale)
+        return filled
 
     @classmethod
     def from_preset(cls, name: str, output_dir: str, **changes: Any) -> "EMPLTrainingArguments":

@@ -66,10 +66,13 @@ class EMPLTrainer(Trainer):
         def labelled(rows: Any) -> Any:
             return None if rows is None else LabelledImages.of(rows, args.label_column, args.image_column)
 
+        if (train_dataset := labelled(train_dataset)) is not None:
+            counts = train_dataset.counts.float()
+            args = args.for_shots(counts[counts > 0].mean().item())
         args._n_gpu = min(args.n_gpu, 1)  # DataParallel would split the class names as if they were a batch
         # The Trainer is not given the processor: it would write the tokenizer's special ids into the model's config.
         super().__init__(
-            model, args, train_dataset=labelled(train_dataset), eval_dataset=labelled(eval_dataset), **trainer_options
+            model, args, train_dataset=train_dataset, eval_dataset=labelled(eval_dataset), **trainer_options
         )
         self.model_accepts_loss_kwargs = False
         self.remove_callback(PrinterCallback)

@@ -7,7 +7,7 @@ from peft import PeftModel
 from tiny import CLASSES, context_of, launch, picture, rows, write_folder
 from transformers import TrainerCallback
 
-from peft_empl import EMPLTrainingArguments, PromptClassifier
+from peft_empl import PromptClassifier
 from peft_empl.adapter.unseen import draw_unseen
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.hub.saved import SavedAdapter
@@ -143,6 +143,10 @@ def test_bfloat16_steps_keep_the_context_in_float32(base, tmp_path):
     assert torch.cosine_similarity(exact.flatten(), fast.flatten(), 0) > 0.99
 
 
-def test_epochs_replace_the_default_number_of_steps(tmp_path):
-    assert EMPLTrainingArguments(str(tmp_path)).max_steps > 0
-    assert EMPLTrainingArguments(str(tmp_path), num_train_epochs=2).max_steps == -1
+@pytest.mark.parametrize(
+    ("shots", "given", "steps", "rate"),
+    [(32, {}, 30, 0.05), (4, {}, 15, 0.025), (4, {"learning_rate": 0.3}, 15, 0.3), (4, {"num_train_epochs": 2}, -1, 0.025)],
+)
+def test_the_recipe_follows_the_shots_unless_given(clip, tmp_path, shots, given, steps, rate):
+    args = clip.trainer(tmp_path, rows(count=shots), max_steps=-1, **given).args
+    assert (args.max_steps, args.learning_rate) == (steps, rate)

@@ -1,0 +1,143 @@
+"""Peak memory, time and file size as the work grows. Each case runs in a new process, on random weights.
+
+python benchmarks/scale.py [--only classes ...] [--size L] [--device cuda]
+"""
+
+import argparse
+import io
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import datasets
+import numpy as np
+import torch
+import transformers as tf
+from peft import get_peft_model
+from PIL import Image
+
+from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
+from peft_empl.adapter.prompts import active_adapter
+from peft_empl.adapter.unseen import bundled_nouns
+from peft_empl.backbones.loading import DEFAULT_MODEL
+from peft_empl.data.images import content_key
+from peft_empl.training.steps import bfloat16_pays
+
+
+def tower(width, layers):
+    return {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers, "num_attention_heads": max(width // 64, 1)}
+
+
+def full_size_model(family, size):
+    vision = {**tower(768, 12), "patch_size": 16} if size == "B" else {**tower(1024, 24), "patch_size": 14}
+    if family == "CLIP":
+        width = 512 if size == "B" else 768
+        return tf.CLIPModel(tf.CLIPConfig(text_config=tower(width, 12), vision_config=vision, projection_dim=width))
+    return tf.SiglipModel(tf.SiglipConfig(text_config=tower(768, 12) if size == "B" else tower(1024, 24), vision_config=vision))
+
+
+def tiny_classifier():
+    """Tiny towers with features 768 wide, and a real tokenizer."""
+    towers = {"text_config": {**tower(32, 2), "vocab_size": 32000}, "vision_config": {**tower(32, 1), "image_size": 32}}
+    model = tf.CLIPModel(tf.CLIPConfig(**towers, projection_dim=768))
+    processor = tf.AutoProcessor.from_pretrained(DEFAULT_MODEL)
+    processor.image_processor.size = type(processor.image_processor.size)(height=32, width=32)
+    return PromptClassifier(get_peft_model(model, EMPLConfig()), processor)
+
+
+def numbered_image(number):
+    buffer = io.BytesIO()
+    Image.frombytes("L", (4, 1), number.to_bytes(4)).save(buffer, "PPM")
+    return {"bytes": buffer.getvalue(), "path": None}
+
+
+def one_step(family, size, device, classes, settings):
+    model = get_peft_model(full_size_model(family, size).to(device), EMPLConfig.from_preset(**settings) if "name" in settings else EMPLConfig(**settings))
+    adapter = active_adapter(model)
+    names = [(100 + index, 100 + index % 7) for index in range(classes)]
+    ids = adapter.backbone.frame(names, adapter.config.record["special_tokens"])[0]
+    images, start = torch.randn(2048, adapter.backbone.feature_size, device=device), time.perf_counter()
+    with torch.autocast(ids.device.type, torch.bfloat16, enabled=bfloat16_pays(adapter.backbone)):
+        loss = model(input_ids=ids, image_embeds=images, labels=torch.arange(2048) % classes, loss_only=True)["loss"]
+    loss.backward()
+    adapter.tensors["empl_context"].grad.sum().item()  # waits for the device
+    return f"{time.perf_counter() - start:.1f} s"
+
+
+def stream(count, folder):
+    classifier, files = tiny_classifier(), [folder / f"{index}.jpg" for index in range(count)]
+    for index, file in enumerate(files):
+        Image.fromarray(np.random.default_rng(index).integers(255, size=(8, 8, 3), dtype=np.uint8)).resize((256, 256)).save(file)
+    classifier.encoder.encode_cached(files, progress=False)
+    classifier.predict(files, ["cat", "dog"])
+    return ""
+
+
+def train_from_cache(count, classes, folder):
+    classifier = tiny_classifier()
+    features = datasets.Features({"image": datasets.Image(decode=False), "label": datasets.ClassLabel(names=bundled_nouns()[:classes])})
+    cache = classifier.encoder.cache()
+
+    def rows():
+        for number in range(count):
+            cache.put(content_key(image := numbered_image(number)), torch.randn(768))
+            yield {"image": image, "label": number % classes}
+
+    data = datasets.Dataset.from_generator(rows, features, cache_dir=str(folder), fingerprint="rows")
+    arguments = EMPLTrainingArguments(str(folder / "adapter"), disable_tqdm=True)
+    trainer = EMPLTrainer(classifier.model, arguments, train_dataset=data, processing_class=classifier.processor)
+    trainer.train()
+    trainer.save_model()
+    return f"adapter of {sum(path.stat().st_size for path in (folder / 'adapter').iterdir()) / 1e6:.2f} MB"
+
+
+def measured(work, inputs):
+    warnings.simplefilter("ignore")
+    datasets.disable_progress_bars()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["PEFT_EMPL_CACHE"] = folder
+        result = work(*inputs, *([] if work is one_step else [Path(folder)]))
+    on_device = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
+    return result, on_device or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def cases(size, device):
+    def step(title, family, classes, **settings):
+        return f"{family}, {title}", one_step, (family, size, device, classes, settings)
+
+    families = ("CLIP", "SigLIP")
+    return {
+        "classes": [
+            step(f"an EMPL step on all of {count:,} classes", family, count, classes_per_step=None)
+            for family in families
+            for count in (100, 1000)
+        ],
+        "subset": [step("the default step on 1,000 classes", family, 1000) for family in families],
+        "proda": [
+            step("a ProDA step on all of 1,000 classes", family, 1000, name="proda", classes_per_step=None)
+            for family in families
+        ],
+        "chain": [step(f"10 classes, a chain of {steps} steps", "SigLIP", 10, chain_steps=steps) for steps in (2, 25)],
+        "images": [(f"encode and predict {count:,} images", stream, (count,)) for count in (1000, 10_000)],
+        "files": [(f"train {count:,} classes, 16 shots", train_from_cache, (16 * count, count)) for count in (10, 1000)],
+        "features": [("train from a million cached features", train_from_cache, (10**6, 10))],
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=cases("B", "cpu"), default=list(cases("B", "cpu")))
+    parser.add_argument("--size", choices=["B", "L"], default="B")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    print("| work | peak memory | |\n| --- | --- | --- |")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name in args.only:
+            for title, work, inputs in cases(args.size, args.device)[name]:
+                result, peak = pool.submit(measured, work, inputs).result()
+                print(f"| {title} | {peak / 1e9:.2f} GB | {result} |", flush=True)
