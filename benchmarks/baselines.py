@@ -8,7 +8,9 @@ def prompted_features(model, ids, slots, context):
     """CoOp's text pass: the context takes the place of the embeddings at `slots`."""
 
     def insert(_, __, embeddings):
-        return torch.cat([embeddings[:, : slots.start], context.expand(len(ids), -1, -1), embeddings[:, slots.stop :]], 1)
+        return torch.cat(
+            [embeddings[:, : slots.start], context.expand(len(ids), -1, -1), embeddings[:, slots.stop :]], 1
+        )
 
     with model.text_model.embeddings.token_embedding.register_forward_hook(insert):
         return F.normalize(model.get_text_features(ids).pooler_output, dim=-1)

@@ -30,7 +30,12 @@ from peft_empl.training.steps import bfloat16_pays
 
 
 def tower(width, layers):
-    return {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers, "num_attention_heads": max(width // 64, 1)}
+    return {
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": max(width // 64, 1),
+    }
 
 
 def full_size_model(family, size):
@@ -38,7 +43,9 @@ def full_size_model(family, size):
     if family == "CLIP":
         width = 512 if size == "B" else 768
         return tf.CLIPModel(tf.CLIPConfig(text_config=tower(width, 12), vision_config=vision, projection_dim=width))
-    return tf.SiglipModel(tf.SiglipConfig(text_config=tower(768, 12) if size == "B" else tower(1024, 24), vision_config=vision))
+    return tf.SiglipModel(
+        tf.SiglipConfig(text_config=tower(768, 12) if size == "B" else tower(1024, 24), vision_config=vision)
+    )
 
 
 def tiny_classifier():
@@ -57,7 +64,10 @@ def numbered_image(number):
 
 
 def one_step(family, size, device, classes, settings):
-    model = get_peft_model(full_size_model(family, size).to(device), EMPLConfig.from_preset(**settings) if "name" in settings else EMPLConfig(**settings))
+    model = get_peft_model(
+        full_size_model(family, size).to(device),
+        EMPLConfig.from_preset(**settings) if "name" in settings else EMPLConfig(**settings),
+    )
     adapter = active_adapter(model)
     names = [(100 + index, 100 + index % 7) for index in range(classes)]
     ids = adapter.backbone.frame(names, adapter.config.record["special_tokens"])[0]
@@ -72,7 +82,9 @@ def one_step(family, size, device, classes, settings):
 def stream(count, folder):
     classifier, files = tiny_classifier(), [folder / f"{index}.jpg" for index in range(count)]
     for index, file in enumerate(files):
-        Image.fromarray(np.random.default_rng(index).integers(255, size=(8, 8, 3), dtype=np.uint8)).resize((256, 256)).save(file)
+        Image.fromarray(np.random.default_rng(index).integers(255, size=(8, 8, 3), dtype=np.uint8)).resize(
+            (256, 256)
+        ).save(file)
     classifier.encoder.encode_cached(files, progress=False)
     classifier.predict(files, ["cat", "dog"])
     return ""
@@ -80,7 +92,9 @@ def stream(count, folder):
 
 def train_from_cache(count, classes, folder):
     classifier = tiny_classifier()
-    features = datasets.Features({"image": datasets.Image(decode=False), "label": datasets.ClassLabel(names=bundled_nouns()[:classes])})
+    features = datasets.Features(
+        {"image": datasets.Image(decode=False), "label": datasets.ClassLabel(names=bundled_nouns()[:classes])}
+    )
     cache = classifier.encoder.cache()
 
     def rows():
@@ -124,7 +138,9 @@ def cases(size, device):
         ],
         "chain": [step(f"10 classes, a chain of {steps} steps", "SigLIP", 10, chain_steps=steps) for steps in (2, 25)],
         "images": [(f"encode and predict {count:,} images", stream, (count,)) for count in (1000, 10_000)],
-        "files": [(f"train {count:,} classes, 16 shots", train_from_cache, (16 * count, count)) for count in (10, 1000)],
+        "files": [
+            (f"train {count:,} classes, 16 shots", train_from_cache, (16 * count, count)) for count in (10, 1000)
+        ],
         "features": [("train from a million cached features", train_from_cache, (10**6, 10))],
     }
 

@@ -45,7 +45,9 @@ def in_turn(*works, rounds=3):
 
 
 def show(work, baseline, ours, ratio=None):
-    print(f"| {work} | {baseline:.2f} s | {ours:.2f} s | {ratio or f'{baseline / ours:.2f} times as fast'} |", flush=True)
+    print(
+        f"| {work} | {baseline:.2f} s | {ours:.2f} s | {ratio or f'{baseline / ours:.2f} times as fast'} |", flush=True
+    )
 
 
 def split(name, part):
@@ -89,7 +91,7 @@ def recipe():
     rows, encoded = LabelledImages.of(split("eurosat", "train")).sample(16, seed=0), []
 
     def train(folder, **options):
-        base, processor = load_base_model(args.model, args.device)
+        base, _ = load_base_model(args.model, args.device)
         base.vision_model.register_forward_hook(lambda _, __, output: encoded.append(len(output[0])))
         tf.set_seed(0)
         arguments = EMPLTrainingArguments(folder, seed=0, disable_tqdm=True, **options)
@@ -150,7 +152,9 @@ def empl_step():
 def chain():
     """The paper's 25 steps, with their gradient, on 8 images."""
     stock = tf.AutoModel.from_pretrained(args.model, attn_implementation="eager").to(args.device).requires_grad_(False)
-    adapter = active_adapter(get_peft_model(load_base_model(args.model, args.device)[0], EMPLConfig.from_preset("empl-paper")))
+    adapter = active_adapter(
+        get_peft_model(load_base_model(args.model, args.device)[0], EMPLConfig.from_preset("empl-paper"))
+    )
     names = [(1000 + index,) for index in range(14)]
     images = torch.randn(8, adapter.backbone.feature_size, device=args.device)
     with torch.no_grad():
@@ -159,7 +163,11 @@ def chain():
     for tensor in (hidden, *state[:3]):
         tensor.requires_grad_()
     (ours,) = in_turn(lambda: sampled_energy(adapter, images, state, 1, 4).backward())
-    show("the paper's 25-step chain", seconds(lambda: baselines.unrolled_chain(stock, hidden, images, 4, 25).backward()), ours)
+    show(
+        "the paper's 25-step chain",
+        seconds(lambda: baselines.unrolled_chain(stock, hidden, images, 4, 25).backward()),
+        ours,
+    )
 
 
 def predict():
@@ -180,9 +188,15 @@ def predict():
                 pixels = processor(images=[Image.open(file) for file in batch], return_tensors="pt")["pixel_values"]
                 base.get_image_features(pixels.to(args.device))
 
-        show("prediction, against the bare image tower", *in_turn(bare_tower, lambda: trainer.classifier.predict(files), rounds=5))
+        show(
+            "prediction, against the bare image tower",
+            *in_turn(bare_tower, lambda: trainer.classifier.predict(files), rounds=5),
+        )
         pipeline = tf.pipeline("zero-shot-image-classification", args.model, device=args.device)
-        one_image = (lambda: pipeline(files[0], candidate_labels=rows.classes), lambda: trainer.classifier.predict(files[0]))
+        one_image = (
+            lambda: pipeline(files[0], candidate_labels=rows.classes),
+            lambda: trainer.classifier.predict(files[0]),
+        )
         show("one image a call, against the stock pipeline", *in_turn(*one_image, rounds=2))
 
 

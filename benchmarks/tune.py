@@ -50,18 +50,6 @@ def fit(data, settings, seed):
     if settings is not None:
         if count := settings.pop("nearest", None):
             settings["unseen_words"] = nearest_nouns(data.classes, count)
-        if count := settings.pop("near_words", None):
-            table = experiment.base.text_model.embeddings.token_embedding.weight.float()
-
-            def embed(names):
-                ids = tokenize(experiment.processor.tokenizer, [read_as_words(n) for n in names])
-                return torch.nn.functional.normalize(
-                    torch.stack([(table[list(i)] - table.mean(0)).mean(0) for i in ids])
-                )
-
-            near = (embed(bundled_nouns()) @ embed(data.classes).T).mean(1).topk(count).indices
-            settings["unseen_words"] = [bundled_nouns()[i] for i in near]
-            print(settings["unseen_words"], file=__import__("sys").stderr)
         of_config = {field.name: settings[field.name] for field in fields(EMPLConfig) if field.name in settings}
         of_trainer = {name: value for name, value in settings.items() if name not in of_config}
         adapter = experiment.train(shots, EMPLConfig(**of_config), seed, **of_trainer)

@@ -38,10 +38,11 @@ METHODS: dict[str, tuple[str | None, dict[str, Any]]] = {
     "ProDA with EMPL": ("proda", {"empl_weight": EMPLConfig.empl_weight, "num_unseen": EMPLConfig.num_unseen}),
     "algebra": ("algebra-paper", {"regularizer": None}),
     "algebra, regularised": ("algebra-paper", {}),
+    "algebra, preset": ("algebra-paper", {}),
 }
 DEFAULTS = "EMPL, defaults"
-# The paper's 20 epochs of batch 512 are 20 steps on most of these sets. The larger ones get no more.
-ALGEBRA_STEPS = 20
+# The algebra paper's 20 epochs are 20 steps on a few images, too few for its SGD. These methods take Adam instead.
+WITH_ADAM = {"algebra", "algebra, regularised"}
 
 
 def flags(description: str | None, seeds: Sequence[int] = (0,), methods: Sequence[str] = ()) -> argparse.ArgumentParser:
@@ -112,8 +113,9 @@ class Experiment:
         preset, own_settings = METHODS[method]
         settings = {**own_settings, **settings}
         config = EMPLConfig.from_preset(preset, **settings) if preset else EMPLConfig(**settings)
-        changes = {"max_steps": ALGEBRA_STEPS} if preset == "algebra-paper" else {}
-        return self.train(data, config, seed, preset or "coop", **changes)
+        if method in WITH_ADAM:
+            return self.train(data, config, seed, max_steps=20)
+        return self.train(data, config, seed, preset or "coop")
 
     def with_statistics(self, adapter: SavedAdapter, data: LabelledImages) -> SavedAdapter:
         """The adapter as training saves it by default. Statistics do not affect the steps, so one run serves both."""

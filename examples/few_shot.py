@@ -33,7 +33,10 @@ def scores(shots, seed):
         adapter = experiment.train_method(method, rows, seed)
         found[f"prompt alone ({method})"] = experiment.accuracy(adapter, test)
     ours = experiment.with_statistics(adapter, rows)
-    return found | {"with statistics": experiment.accuracy(ours, test), "its ECE": experiment.calibration_error(ours, test)}
+    return found | {
+        "with statistics": experiment.accuracy(ours, test),
+        "its ECE": experiment.calibration_error(ours, test),
+    }
 
 
 table, curves = None, defaultdict(list)

@@ -42,7 +42,9 @@ def adapters(method, seed):
         found["joint training"] = experiment.train_method(method, seen_pairs, seed)
     if method == DEFAULTS:
         found["a prompt for each view"] = compose(list(parts.values()))
-        found["the same with statistics"] = compose(list(map(experiment.with_statistics, parts.values(), train.values())))
+        found["the same with statistics"] = compose(
+            list(map(experiment.with_statistics, parts.values(), train.values()))
+        )
     return found
 
 

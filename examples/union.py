@@ -23,7 +23,10 @@ if args.by:
 def adapters(method, seed):
     joint_rows = train.sample(16, seed)
     rows = [joint_rows.keep(classes) for classes in groups.values()]
-    parts, joint = [experiment.train_method(method, one, seed) for one in rows], experiment.train_method(method, joint_rows, seed)
+    parts, joint = (
+        [experiment.train_method(method, one, seed) for one in rows],
+        experiment.train_method(method, joint_rows, seed),
+    )
     found = {f"part: {name}": part for name, part in zip(groups, parts, strict=True)}
     found |= {"linear composite": compose(parts, method="linear"), "joint training": joint}
     if method == DEFAULTS:

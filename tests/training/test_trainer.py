@@ -145,7 +145,12 @@ def test_bfloat16_steps_keep_the_context_in_float32(base, tmp_path):
 
 @pytest.mark.parametrize(
     ("shots", "given", "steps", "rate"),
-    [(32, {}, 30, 0.05), (4, {}, 15, 0.025), (4, {"learning_rate": 0.3}, 15, 0.3), (4, {"num_train_epochs": 2}, -1, 0.025)],
+    [
+        (32, {}, 30, 0.05),
+        (4, {}, 15, 0.025),
+        (4, {"learning_rate": 0.3}, 15, 0.3),
+        (4, {"num_train_epochs": 2}, -1, 0.025),
+    ],
 )
 def test_the_recipe_follows_the_shots_unless_given(clip, tmp_path, shots, given, steps, rate):
     args = clip.trainer(tmp_path, rows(count=shots), max_steps=-1, **given).args
