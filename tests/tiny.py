@@ -1,6 +1,5 @@
 """Tiny random models and images. The weights come from NumPy's frozen generator, so they never change."""
 
-import io
 import os
 import string
 import subprocess
@@ -58,6 +57,23 @@ def save_siglip(folder, seed=0):
     return _save(folder, model, tf.SiglipProcessor(images, tokenizer), seed)
 
 
+def save_siglip2(folder):
+    """As SigLIP 2's, this tokenizer keeps capitals and the space before a word."""
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *string.ascii_letters, *string.punctuation]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    options = {
+        "add_bos_token": False,
+        "add_eos_token": True,
+        "padding_side": "right",
+        "model_input_names": ["input_ids"],
+    }
+    tokenizer = tf.GemmaTokenizer(vocab=vocab, merges=[], **options)
+    text = {**TOWER, "vocab_size": len(tokens), "bos_token_id": None, "eos_token_id": None}
+    model = tf.SiglipModel(tf.SiglipConfig(text_config=text, vision_config=VISION))
+    images = tf.SiglipImageProcessorPil(size={"height": 16, "width": 16})
+    return _save(folder, model, tf.SiglipProcessor(images, tokenizer), 0)
+
+
 def _save(folder, model, processor, seed):
     random = np.random.RandomState(seed)
     for name, weight in sorted(model.state_dict().items()):
@@ -76,12 +92,6 @@ def _save(folder, model, processor, seed):
 def picture(name, seed=0):
     noise = np.random.RandomState([seed, *COLORS[name]]).normal(0, 30, (16, 16, 3))
     return fromarray((noise + COLORS[name]).clip(0, 255).astype(np.uint8))
-
-
-def png(image, **options):
-    buffer = io.BytesIO()
-    image.save(buffer, options.pop("format", "PNG"), **options)
-    return buffer.getvalue()
 
 
 def rows(classes=CLASSES, count=4, start=0):

@@ -14,6 +14,9 @@ class EMPLLayer(nn.Module, BaseTunerLayer):
     adapter_layer_names = NAMES[:1]
     # Frozen parameters, not buffers: transformers' own `load_adapter` fills parameters only.
     other_param_names = (*NAMES[1:], "adapters")
+    # Properties of PEFT's layer.
+    weight: Tensor
+    active_adapters: list[str]
 
     def __init__(self, base_layer: nn.Embedding) -> None:
         super().__init__()

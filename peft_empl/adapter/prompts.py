@@ -93,8 +93,8 @@ class Adapter:
 
     def features(self, names: Sequence[TokenIds], context: Tensor, prompts: Sequence[int] | None = None) -> Tensor:
         """Unit features, (names, prompts, size)."""
-        embed = partial(self.layer.embed, context=context)
-        (features,) = self.run_pass(lambda *texts: [encode(self.backbone, *texts, embed)], *self.frame(names, prompts))
+        compute = partial(encode, self.backbone, embed=partial(self.layer.embed, context=context))
+        (features,) = self.run_pass(lambda *texts: [compute(*texts)], *self.frame(names, prompts))
         return unit(features).unflatten(0, (len(names), -1))
 
     def state(self, names: Sequence[TokenIds], context: Tensor, prompts: Sequence[int] | None = None) -> TextState:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..algebra.discriminant import share_out
 from ..algebra.statistics import far_from_all
 from ..backbones import TokenIds
+from ..backbones.encoder import TextState
 from ..objectives.learners import class_logits, unit
 from .prompts import Adapter
 from .sampling import IMAGES_AT_ONCE, sampled_features, sampling_state
@@ -73,7 +74,7 @@ class Scorer:
         return trained_class_wins & far_from_all(known.statistics, known.rows, unit(images))
 
     @cached_property
-    def _sampling_state(self) -> tuple:
+    def _sampling_state(self) -> tuple[TextState, int]:
         return sampling_state(self.adapter, self.names, self.adapter.context(self.view))
 
     def _sampled_logits(self, images: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ here; a tower with any other kind runs its stock `forward` instead.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +41,7 @@ def encode(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> Ten
 
 
 def encode_state(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> TextState:
-    return TextState(*_in_chunks(lambda *chunk: _early_layers(backbone, *chunk, embed), backbone, ids, pooled))
+    return TextState(*_in_chunks(partial(_early_layers, backbone, embed=embed), backbone, ids, pooled))
 
 
 def last_layer(backbone: Backbone, state: TextState) -> Tensor:

@@ -64,8 +64,9 @@ def prompts_plot(plain: Tensor, virtual: Tensor, labels: Tensor, classes: Sequen
     figure = Figure((6, 4.5), layout="constrained")
     axes = figure.subplots()
     for label, name in enumerate(classes):
-        axes.scatter(*points[len(plain) :][labels.numpy() == label].T, color=f"C{label}", s=18)
-        axes.scatter(*points[label], color=f"C{label}", marker="*", s=200, edgecolors="black")
+        dots = points[len(plain) :][labels.numpy() == label]
+        axes.scatter(dots[:, 0], dots[:, 1], color=f"C{label}", s=18)
+        axes.scatter(points[label, 0], points[label, 1], color=f"C{label}", marker="*", s=200, edgecolors="black")
         axes.annotate(name, points[label], xytext=(0, 14), textcoords="offset points", ha="center", parse_math=False)
     axes.set(title="plain prompts (stars) and virtual ones (dots)", xticks=[], yticks=[])
     axes.margins(0.2)

@@ -63,17 +63,16 @@ class EMPLTrainer(Trainer):
         self._terms: dict[str, Tensor] = {}
         self._trained_ids = torch.empty(0, dtype=torch.int64)
 
-        def labelled(rows: Any) -> Any:
-            return None if rows is None else LabelledImages.of(rows, args.label_column, args.image_column)
-
-        if (train_dataset := labelled(train_dataset)) is not None:
+        train_dataset, eval_dataset = (
+            None if rows is None else LabelledImages.of(rows, args.label_column, args.image_column)
+            for rows in (train_dataset, eval_dataset)
+        )
+        if train_dataset is not None:
             counts = train_dataset.counts.float()
             args = args.for_shots(counts[counts > 0].mean().item())
         args._n_gpu = min(args.n_gpu, 1)  # DataParallel would split the class names as if they were a batch
         # The Trainer is not given the processor: it would write the tokenizer's special ids into the model's config.
-        super().__init__(
-            model, args, train_dataset=train_dataset, eval_dataset=labelled(eval_dataset), **trainer_options
-        )
+        super().__init__(model, args, train_dataset=train_dataset, eval_dataset=eval_dataset, **trainer_options)
         self.model_accepts_loss_kwargs = False
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
@@ -191,7 +190,7 @@ class EMPLTrainer(Trainer):
             self.results = results_of(figures, "evaluation set", str(data.rows.split or "evaluation"))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items() if isinstance(value, float)}
         self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     def saved_adapter(self) -> SavedAdapter:

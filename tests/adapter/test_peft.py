@@ -228,3 +228,12 @@ def test_peft_itself_refuses_a_newer_format(clip, tmp_path):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99, "later_setting": 1}))
     with pytest.raises(ValueError, match="format_version 99"), warnings.catch_warnings(action="ignore"):
         PeftModel.from_pretrained(clip.model(), tmp_path)
+
+
+def test_siglip_2_reads_upper_case_as_lower(tmp_path):
+    base = tiny.Base(tiny.save_siglip2(tmp_path))
+    expected = base.model()(**base.inputs(["a photo of a cat", "a photo of a sea lion"])).logits_per_image
+    model = base.adapted(init_text="A Photo of a")
+    torch.testing.assert_close(model(**base.inputs(["CAT", "Sea Lion"])).logits_per_image, expected, atol=1e-4, rtol=0)
+    found = PromptClassifier(model, base.processor).predict_proba(tiny.picture("cat", 99), ["CAT", "Sea Lion"])
+    torch.testing.assert_close(found, expected[0].softmax(0), atol=1e-4, rtol=0)
