@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
-DATA ?= ../shared/data
+# The folder that holds the benchmark sets; only `model-cards` reads it.
+DATA ?= data
 
-.PHONY: demo test test-oldest model-cards
+.PHONY: demo test test-oldest test-install model-cards
 
 demo: .venv/installed
 	$(BIN)/accelerate launch examples/train.py
@@ -13,3 +14,31 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Every dependency at the lower bound that pyproject.toml gives it.
+test-oldest:
+	$(PYTHON) -m venv --clear build/oldest
+	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > build/oldest/constraints.txt
+	build/oldest/bin/pip install --quiet --constraint build/oldest/constraints.txt --editable . pytest
+	build/oldest/bin/pytest
+
+test-install: .venv/installed
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	PYTHON=$(PYTHON) sh tests/install.sh "$(CURDIR)"/dist/*.whl
+	PYTHON=$(PYTHON) sh tests/install.sh "git+file://$(CURDIR)"
+
+EUROSAT = $(BIN)/peft-empl train --dataset $(DATA)/eurosat --shots 16
+
+model-cards: .venv/installed
+	$(BIN)/peft-empl train --output_dir runs/cards/digits
+	$(EUROSAT) --output_dir runs/cards/eurosat
+	$(EUROSAT) --output_dir runs/cards/eurosat-first-half --classes AnnualCrop Forest HerbaceousVegetation Highway Industrial
+	$(EUROSAT) --output_dir runs/cards/eurosat-second-half --classes Pasture PermanentCrop Residential River SeaLake
+	$(BIN)/peft-empl compose runs/cards/eurosat-*-half --output_dir runs/cards/eurosat-composite
+	mkdir -p model_cards
+	for folder in runs/cards/*; do cp $$folder/README.md model_cards/$$(basename $$folder).md; done
