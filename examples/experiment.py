@@ -166,9 +166,12 @@ class Table:
     def __init__(self, *columns: str) -> None:
         print("| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|", flush=True)
 
-    def row(self, title: str, runs: Sequence[Sequence[float]]) -> None:
-        cells = [
-            f"{100 * statistics.mean(values):.1f}" + (f" ± {100 * statistics.stdev(values):.1f}" if values[1:] else "")
-            for values in zip(*runs, strict=True)
-        ]
-        print("| " + " | ".join([title, *cells]) + " |", flush=True)
+    def row(self, title: str, runs: Sequence[Sequence[float | None]]) -> None:
+        print("| " + " | ".join([title, *map(self._cell, zip(*runs, strict=True))]) + " |", flush=True)
+
+    @staticmethod
+    def _cell(values: Sequence[Any]) -> str:
+        if None in values:  # a metric that the data does not define
+            return "-"
+        spread = f" ± {100 * statistics.stdev(values):.1f}" if len(set(values)) > 1 else ""
+        return f"{100 * statistics.mean(values):.1f}{spread}"

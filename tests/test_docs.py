@@ -1,0 +1,52 @@
+"""The README's code runs, and the reference pages agree with the code."""
+
+import ast
+import re
+import shlex
+from dataclasses import fields
+
+import pytest
+from tiny import ROOT, picture, write_folder
+
+from peft_empl import EMPLConfig
+from peft_empl.backbones.loading import DEFAULT_MODEL
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.usefixtures("hub")
+def test_the_readmes_code_runs(siglip, cli, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("peft_empl.training.job.DEFAULT_MODEL", siglip.folder)
+    for name, classes in {"photos": ["cat", "owl"], "animals": ["cat", "owl"], "vehicles": ["boat", "lamp"]}.items():
+        write_folder(tmp_path / name, classes)
+    picture("cat", 99).save("image.jpg")
+
+    printed = []
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL):
+        if language == "python":
+            exec(code.replace(DEFAULT_MODEL, siglip.folder), {})
+            printed += capsys.readouterr().out.splitlines()
+            continue
+        for line in code.replace("accelerate launch examples/train.py", "peft-empl train").splitlines():
+            outcome = cli(*shlex.split(line)[1:])
+            assert outcome.code == 0, outcome.err
+    assert (printed[0], printed[-1]) == ("cat", "cat")
+
+
+def test_every_setting_is_listed_with_its_default():
+    section = (ROOT / "docs/api.md").read_text(encoding="utf-8").split("## `EMPLConfig`")[1].split("\n## ")[0]
+    listed = {name: ast.literal_eval(text) for name, text in re.findall(r"^\| `(\w+)` \| `?(.*?)`? \|", section, re.M)}
+    names = [field.name for field in fields(EMPLConfig)]
+    settings = names[names.index("init_text") : names.index("format_version")]
+    assert listed == {name: getattr(EMPLConfig(), name) for name in settings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
