@@ -1,5 +1,6 @@
 """What an adapter's config records besides its settings. `docs/format.md` describes the saved form."""
 
+import re
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -45,6 +46,11 @@ class Part(TypedDict):
     view: str
     classes: list[ClassRecord]
     statistics: StatisticsRecord | None
+
+
+def are_codes(classes: Sequence[ClassRecord]) -> bool:
+    """Whether all the names, such as `0` or `n01440764`, say nothing about their classes."""
+    return all(re.fullmatch(r"([a-z]|class |label )?\d+", record["text"]) for record in classes)
 
 
 def classes_by_view(parts: Sequence[Part]) -> dict[str, list[ClassRecord]]:

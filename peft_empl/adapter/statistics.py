@@ -14,7 +14,7 @@ from ..backbones.identity import revision_stamp
 from ..objectives.learners import unit
 from .config import EMPLConfig
 from .prompts import Adapter
-from .records import ClassRecord, Part
+from .records import ClassRecord, Part, are_codes, classes_by_view
 from .tensors import NAMES, Tensors, concatenate, split_by_part
 from .views import names_by_view
 
@@ -54,7 +54,8 @@ def known_classes(adapter: Adapter, names: Sequence[TokenIds], view: str | None)
             statistics = merged_statistics(config, adapter.tensors, view)
             assert statistics is not None
             row_of = {name: row for row, name in enumerate(names_by_view(config)[view]) if statistics.counts[row]}
-            adapter.memo["discriminant", view] = (stamp, row_of, statistics, fit_discriminant(statistics))
+            discriminant = fit_discriminant(statistics, not are_codes(classes_by_view(config.parts)[view]))
+            adapter.memo["discriminant", view] = (stamp, row_of, statistics, discriminant)
     _, row_of, statistics, discriminant = adapter.memo["discriminant", view]
 
     columns = [column for column, name in enumerate(names) if name in row_of]

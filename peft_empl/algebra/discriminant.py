@@ -1,4 +1,4 @@
-"""The Gaussian discriminant of class statistics, and how it joins the prompt's logits."""
+"""The linear discriminant of class statistics, and how it joins the prompt's logits."""
 
 from typing import NamedTuple
 
@@ -7,23 +7,28 @@ from torch import Tensor
 
 from .statistics import ClassStatistics
 
+# Chosen on held-out training rows with `benchmarks/tune_statistics.py`.
+RIDGE, ONE_SHOT_WEIGHT, FULL_WEIGHT = 0.04, 3.0, 12.0
+# The usual squared distance of a unit feature from its class's mean. It counts as one image more in Σ.
+USUAL_SPREAD = 0.2
+
 
 class Discriminant(NamedTuple):
     weight: Tensor  # (classes, size)
     bias: Tensor  # (classes,)
 
 
-def covariance(statistics: ClassStatistics) -> Tensor:
-    scatter, size = statistics.scatter(), statistics.means.shape[1]
-    count = statistics.counts.sum()
-    shrinkage = size / (count + size)
-    level = (scatter.trace() / count).clamp(min=0.05) / size
-    return (1 - shrinkage) * scatter / count + shrinkage * level * torch.eye(size, dtype=scatter.dtype)
+def fit_discriminant(statistics: ClassStatistics, meaningful_names: bool = True) -> Discriminant:
+    """β times the ridge regression of one-hot labels on the features, with every class counted alike."""
+    present, size = statistics.counts > 0, statistics.means.shape[1]
+    counts, centre = statistics.counts[present], statistics.means[present].mean(0)
+    offsets = (statistics.means - centre) * present[:, None]
+    total_scatter = statistics.scatter() + counts.mean() * offsets.T @ offsets
+    weight = torch.linalg.solve(total_scatter + RIDGE * torch.eye(size), counts.mean() * offsets.T).T
 
-
-def fit_discriminant(statistics: ClassStatistics) -> Discriminant:
-    weight = torch.linalg.solve(covariance(statistics), statistics.means.T).T
-    return Discriminant(0.3 * weight, -0.3 * (weight * statistics.means).sum(-1) / 2)
+    shots = 1 / (1 / counts).mean().item()  # the harmonic mean, as the smallest classes hold the most error
+    beta = min(ONE_SHOT_WEIGHT * shots ** (1 / 3), FULL_WEIGHT) if meaningful_names else FULL_WEIGHT
+    return Discriminant(beta * weight, -beta * weight @ centre)
 
 
 def share_out(logits: Tensor, columns: Tensor, discriminant: Discriminant, images: Tensor) -> Tensor:
@@ -37,5 +42,7 @@ def share_out(logits: Tensor, columns: Tensor, discriminant: Discriminant, image
 def draw_features(statistics: ClassStatistics, per_class: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Draws from N(m_c, Σ) for every class, and their labels."""
     labels = torch.arange(len(statistics.means)).repeat_interleave(per_class)
-    noise = torch.randn(len(labels), statistics.means.shape[1], generator=generator)
-    return statistics.means.float()[labels] + noise @ torch.linalg.cholesky(covariance(statistics)).float().T, labels
+    size = statistics.means.shape[1]
+    covariance = (statistics.scatter() + USUAL_SPREAD / size * torch.eye(size)) / (statistics.degrees_of_freedom + 1)
+    noise = torch.randn(len(labels), size, generator=generator) @ torch.linalg.cholesky(covariance).float().T
+    return statistics.means.float()[labels] + noise, labels

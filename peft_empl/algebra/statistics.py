@@ -1,4 +1,4 @@
-"""Class statistics of unit image features: they add across adapters, and give a Gaussian discriminant."""
+"""Class statistics of unit image features: they add across adapters, and give a linear discriminant."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,6 +1,5 @@
 """Class names: read as words for the model, reported as typed."""
 
-import re
 import unicodedata
 import warnings
 from collections.abc import Sequence
@@ -18,11 +17,6 @@ def read_as_words(label: str) -> str:
         for before, letter, after in zip(f" {label}", label, f"{label[1:]} ", strict=False)
     )
     return " ".join(spaced.replace("_", " ").lower().split())
-
-
-def is_code(label: str) -> bool:
-    """Whether a label, such as `0` or `n01440764`, says nothing about its class."""
-    return re.fullmatch(r"([a-z]|class |label )?\d+", read_as_words(label)) is not None
 
 
 def class_records(tokenizer: Any, labels: Sequence[str], room: int) -> list[ClassRecord]:

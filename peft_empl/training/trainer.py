@@ -9,11 +9,12 @@ from torch import Tensor
 from transformers import AutoProcessor, PrinterCallback, ProgressCallback, Trainer, set_seed
 
 from ..adapter.prompts import active_adapter
+from ..adapter.records import are_codes
 from ..adapter.statistics import add_classes, add_images, check_fresh, drop_statistics
 from ..adapter.unseen import record_sampling_names
 from ..data.features import Encoded
 from ..data.labelled import LabelledImages
-from ..data.names import class_records, is_code
+from ..data.names import class_records
 from ..evaluation.report import report
 from ..hub.card import METRIC_TITLES, Result
 from ..hub.files import check_can_push, check_writable
@@ -106,7 +107,7 @@ class EMPLTrainer(Trainer):
         adapter, config = self.adapter, self.adapter.config
         classes = class_records(adapter.tokenizer, data.classes, adapter.room)
         names = [tuple(record["token_ids"]) for record in classes]
-        if all(map(is_code, data.classes)):
+        if are_codes(classes):
             warnings.warn(
                 f"Labels such as {data.classes[0]!r} mean nothing to the model. Name the classes in words (rename the "
                 "folders, or add a column of names) to gain from what it knows.",
