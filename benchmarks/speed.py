@@ -132,7 +132,7 @@ def recipe():
 def empl_step():
     """Ten classes and four unseen names, in the precision that the Trainer would choose."""
     base, processor = load_base_model(args.model, args.device)
-    model = get_peft_model(base, EMPLConfig(), "empl")
+    model = get_peft_model(base, EMPLConfig())
     model.add_adapter("coop", EMPLConfig(empl_weight=0))
     texts = split("eurosat", "train").features["label"].names
     ids = processor(text=list(map(read_as_words, texts)), padding="max_length", return_tensors="pt")["input_ids"]
@@ -145,7 +145,7 @@ def empl_step():
             loss = model(input_ids=ids, image_embeds=images, labels=labels, loss_only=True)["loss"]
         loss.backward()
 
-    coop, empl = in_turn(lambda: step("coop"), lambda: step("empl"), rounds=7)
+    coop, empl = in_turn(lambda: step("coop"), lambda: step("default"), rounds=7)
     show(f"a default EMPL step{' (bfloat16)' * fast}", coop, empl, f"{empl / coop:.2f} times the cost")
 
 

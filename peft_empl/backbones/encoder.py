@@ -19,6 +19,9 @@ from .base import Backbone
 
 Embed = Callable[[Tensor], Tensor]
 
+# Up to this many distinct tokens, one masked attention over them all is cheaper than laying each text out again.
+FEW_TOKENS = 512
+
 
 class TextState(NamedTuple):
     """All that the last layer needs to know about a batch of texts."""
@@ -70,9 +73,6 @@ def _early_layers(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed)
     packing = _SharedPrefixes(ids, pooled) if backbone.causal and backbone.has_plain_attention else _AllPositions(ids)
     positions = torch.arange(length, device=ids.device).expand_as(ids)
 
-    def by_head(attention: Any, tokens: Tensor) -> Tensor:
-        return packing.unpack(tokens).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
-
     if backbone.has_plain_attention:
         hidden = embed(packing.pack(ids)) + backbone.text_model.embeddings.position_embedding(packing.pack(positions))
     else:
@@ -80,18 +80,22 @@ def _early_layers(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed)
     for layer in layers:
         attention, normed = layer.self_attn, layer.layer_norm1(hidden)
         query, key, value = (
-            by_head(attention, project(normed)) for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+            project(normed).unflatten(-1, (attention.num_heads, -1))
+            for project in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
-        attended = _attend(query * attention.scale, key, value, backbone.causal)
-        hidden = hidden + attention.out_proj(packing.pack(attended.transpose(1, 2).flatten(2)))
+        hidden = hidden + attention.out_proj(packing.attend(query * attention.scale, key, value).flatten(1))
         hidden = hidden + layer.mlp(layer.layer_norm2(hidden))
 
-    normed = last.layer_norm1(hidden)
+    attention, normed = last.self_attn, last.layer_norm1(hidden)
     precise = torch.promote_types(hidden.dtype, torch.float32)
+    keys, values = (
+        packing.unpack(project(normed)).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
+        for project in (attention.k_proj, attention.v_proj)
+    )
     return TextState(
         hidden=packing.unpack(hidden)[positions == pooled[:, None]].to(precise),
-        keys=by_head(last.self_attn, last.self_attn.k_proj(normed)).to(precise).contiguous(),
-        values=by_head(last.self_attn, last.self_attn.v_proj(normed)).to(precise).contiguous(),
+        keys=keys.to(precise).contiguous(),
+        values=values.to(precise).contiguous(),
         visible=positions < pooled[:, None],
     )
 
@@ -104,12 +108,14 @@ def _stock_tower(backbone: Backbone, ids: Tensor, embed: Embed) -> tuple[Tensor,
     return output.hidden_states[-2], output.last_hidden_state
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """Each tensor is (..., tokens, heads, head width). The mask is added to the scores."""
     # At these lengths plain products beat the fused kernel, whose backward pass is slow in bfloat16 on a CPU.
+    query, key, value = (tensor.transpose(-3, -2) for tensor in (query, key, value))
     scores = query @ key.mT
-    if causal:
-        scores = scores + torch.full_like(scores[0, 0], -torch.inf).triu(1)
-    return scores.softmax(-1) @ value
+    if mask is not None:
+        scores = scores + mask.to(scores.dtype)
+    return (scores.softmax(-1) @ value).transpose(-3, -2)
 
 
 class _AllPositions:
@@ -117,6 +123,10 @@ class _AllPositions:
 
     def __init__(self, ids: Tensor) -> None:
         self.shape = ids.shape
+        self.mask: Tensor | None = None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.pack(_attend(self.unpack(query), self.unpack(key), self.unpack(value), self.mask))
 
     def pack(self, grid: Tensor) -> Tensor:
         return grid.flatten(0, 1)
@@ -143,6 +153,18 @@ class _SharedPrefixes(_AllPositions):
                 token_of_cell.append(token)
         self.cell_of_token = torch.tensor(cell_of_token, device=ids.device)
         self.token_of_cell = torch.tensor(token_of_cell, device=ids.device)
+
+        count, length = len(cell_of_token), ids.shape[1]
+        self.attends_packed = count <= FEW_TOKENS
+        if self.attends_packed:  # a token sees those on its own text's path
+            grid, (later, earlier) = self.token_of_cell.view_as(ids), torch.tril_indices(length, length)
+            self.mask = torch.full((count, count), -torch.inf, device=ids.device)
+            self.mask[grid[:, later], grid[:, earlier]] = 0
+        else:
+            self.mask = torch.full((length, length), -torch.inf, device=ids.device).triu(1)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return _attend(query, key, value, self.mask) if self.attends_packed else super().attend(query, key, value)
 
     def pack(self, grid: Tensor) -> Tensor:
         return super().pack(grid).index_select(0, self.cell_of_token)

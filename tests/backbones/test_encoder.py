@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from peft_empl.adapter.prompts import active_adapter
+from peft_empl.backbones import encoder
 
 
 def stock_features(base, stock, names, context, position):
@@ -44,7 +45,8 @@ def assert_same_features_and_gradient(base, model, stock, names, position):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_features_and_gradients_are_the_stock_models(base, seed):
+def test_features_and_gradients_are_the_stock_models(base, seed, monkeypatch):
+    monkeypatch.setattr(encoder, "FEW_TOKENS", 10_000 * (seed % 2))  # CLIP's two ways to attend
     draw = random.Random(seed)
     position = ["front", "middle", "end"][seed % 3]
     model = base.adapted(
