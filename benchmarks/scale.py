@@ -50,7 +50,7 @@ def full_size_model(family, size):
 
 def tiny_classifier():
     """Tiny towers with features 768 wide, and a real tokenizer."""
-    towers = {"text_config": {**tower(32, 2), "vocab_size": 32000}, "vision_config": {**tower(32, 1), "image_size": 32}}
+    towers = {"text_config": tower(32, 2), "vision_config": {**tower(32, 1), "image_size": 32}}
     model = tf.CLIPModel(tf.CLIPConfig(**towers, projection_dim=768))
     processor = tf.AutoProcessor.from_pretrained(DEFAULT_MODEL)
     processor.image_processor.size = type(processor.image_processor.size)(height=32, width=32)
