@@ -1,21 +1,27 @@
-"""Compare weights and ridges of the class statistics, on the training rows that the shots leave over.
+"""Compare the constants of the class statistics, on the training rows that the shots leave over.
 
-PYTHONPATH=examples python benchmarks/tune_statistics.py DATA
+    PYTHONPATH=examples python benchmarks/tune_statistics.py DATA
+
+The columns multiply the default β, and then the default α.
 """
 
 from unittest.mock import patch
 
 import torch
-from experiment import DEFAULTS, Experiment, Table, flags, load
+from experiment import DEFAULTS, Experiment, Table, flags, halves, load
 
+from peft_empl import compose
 from peft_empl.algebra import discriminant
+from peft_empl.algebra.statistics import measure, truncate
+from peft_empl.objectives.learners import unit
 
-FACTORS = (0, 0.5, 1, 2, 4)
+FACTORS = {"0 β": (0, 1), "β / 2": (0.5, 1), "default": (1, 1), "2 β": (2, 1), "α / 2": (1, 0.5), "2 α": (1, 2)}
 
 parser = flags(__doc__, seeds=(0, 1, 2))
 parser.add_argument("--label_column")
 parser.add_argument("--shots", type=int, nargs="+", default=[1, 2, 4, 16])
 parser.add_argument("--ridges", type=float, nargs="+", default=[0.01, discriminant.RIDGE, 0.15])
+parser.add_argument("--composite", action="store_true", help="take the mean of the two halves' prompts")
 args = parser.parse_args()
 experiment, rows = Experiment(args), load(args.dataset, "train", args.label_column)
 
@@ -23,13 +29,21 @@ experiment, rows = Experiment(args), load(args.dataset, "train", args.label_colu
 def accuracies(shots, ridge, seed):
     given = rows.sample(shots, seed)
     rest = rows.select(~torch.isin(experiment.encode(rows).ids, experiment.encode(given).ids))
-    adapter = experiment.with_statistics(experiment.train_method(DEFAULTS, given, seed), given)
+    pieces = map(given.keep, halves(rows.classes)) if args.composite else [given]
+    prompt = experiment.logits(compose([experiment.train_method(DEFAULTS, one, seed) for one in pieces]), rest)
+    statistics = truncate(measure(experiment.encode(given).features, given.labels, len(rows.classes)))
     with patch.object(discriminant, "RIDGE", ridge):
-        prompt, both = experiment.logits(adapter, rest, prompt_only=True), experiment.logits(adapter, rest)
-    return [(prompt.lerp(both, factor).argmax(1) == rest.labels).float().mean().item() for factor in FACTORS]
+        weight, bias, alpha = discriminant.fit_discriminant(statistics)
+
+    for of_beta, of_alpha in FACTORS.values():
+        changed = discriminant.Discriminant(of_beta * weight, of_beta * bias, of_alpha * alpha)
+        logits = discriminant.share_out(
+            prompt, torch.arange(len(bias)), changed, unit(experiment.encode(rest).features)
+        )
+        yield (logits.argmax(1) == rest.labels).float().mean().item()
 
 
-table = Table("shots, ridge", *(f"{factor} β" for factor in FACTORS))
+table = Table("shots, ridge", *FACTORS)
 for shots in args.shots:
     for ridge in args.ridges:
-        table.row(f"{shots}, {ridge}", [accuracies(shots, ridge, seed) for seed in args.seeds])
+        table.row(f"{shots}, {ridge}", [list(accuracies(shots, ridge, seed)) for seed in args.seeds])

@@ -63,7 +63,7 @@ def known_classes(adapter: Adapter, names: Sequence[TokenIds], view: str | None)
         return None
     check_fresh(adapter)
     rows = torch.tensor([row_of[names[column]] for column in columns])
-    return KnownClasses(torch.tensor(columns), rows, statistics, Discriminant(*(field[rows] for field in discriminant)))
+    return KnownClasses(torch.tensor(columns), rows, statistics, discriminant.among(rows))
 
 
 def add_classes(adapter: Adapter, view: str, classes: Sequence[ClassRecord]) -> Part:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .statistics import ClassStatistics
 
 # Chosen on held-out training rows with `benchmarks/tune_statistics.py`.
-RIDGE, ONE_SHOT_WEIGHT, FULL_WEIGHT = 0.04, 3.0, 12.0
+RIDGE, ONE_SHOT_WEIGHT, FULL_WEIGHT, LEAST_PROMPT_WEIGHT = 0.04, 3.0, 12.0, 0.5
 # The usual squared distance of a unit feature from its class's mean. It counts as one image more in Σ.
 USUAL_SPREAD = 0.2
 
@@ -16,6 +16,10 @@ USUAL_SPREAD = 0.2
 class Discriminant(NamedTuple):
     weight: Tensor  # (classes, size)
     bias: Tensor  # (classes,)
+    prompt_weight: float  # α, by which the prompt's logits count beside it
+
+    def among(self, classes: Tensor) -> "Discriminant":
+        return self._replace(weight=self.weight[classes], bias=self.bias[classes])
 
 
 def fit_discriminant(statistics: ClassStatistics, meaningful_names: bool = True) -> Discriminant:
@@ -28,7 +32,8 @@ def fit_discriminant(statistics: ClassStatistics, meaningful_names: bool = True)
 
     shots = 1 / (1 / counts).mean().item()  # the harmonic mean, as the smallest classes hold the most error
     beta = min(ONE_SHOT_WEIGHT * shots ** (1 / 3), FULL_WEIGHT) if meaningful_names else FULL_WEIGHT
-    return Discriminant(beta * weight, -beta * weight @ centre)
+    alpha = min(max(2 / shots**0.5, LEAST_PROMPT_WEIGHT), 1.0)
+    return Discriminant(beta * weight, -beta * weight @ centre, alpha)
 
 
 def share_out(logits: Tensor, columns: Tensor, discriminant: Discriminant, images: Tensor) -> Tensor:
@@ -36,7 +41,8 @@ def share_out(logits: Tensor, columns: Tensor, discriminant: Discriminant, image
     columns, known = columns.to(logits.device), logits[:, columns]
     with torch.autocast(logits.device.type, enabled=False):
         evidence = images.to(logits) @ discriminant.weight.to(logits).T + discriminant.bias.to(logits)
-    return logits.index_copy(1, columns, (known + evidence).log_softmax(-1) + known.logsumexp(-1, keepdim=True))
+    shares = (discriminant.prompt_weight * known + evidence).log_softmax(-1)
+    return logits.index_copy(1, columns, shares + known.logsumexp(-1, keepdim=True))
 
 
 def draw_features(statistics: ClassStatistics, per_class: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

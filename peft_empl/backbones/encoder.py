@@ -9,7 +9,7 @@ here; a tower with any other kind runs its stock `forward` instead.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor

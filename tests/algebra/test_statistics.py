@@ -75,11 +75,17 @@ def test_a_class_without_images_changes_nothing_for_the_others():
     torch.testing.assert_close(evidence(with_empty, features)[:, :2], evidence(without, features))
 
 
-def test_the_known_classes_divide_their_own_probability():
-    logits, columns = torch.tensor([[0.2, 0.5, 0.3]]).log(), torch.tensor([0, 2])
-    six_to_one = Discriminant(torch.tensor([[6.0], [1.0]]).log(), torch.zeros(2))
-    shared = share_out(logits, columns, six_to_one, torch.ones(1, 1))
-    torch.testing.assert_close(shared.exp(), torch.tensor([[0.4, 0.5, 0.1]]))
+@pytest.mark.parametrize(("shots", "alpha"), [(1, 1), (4, 1), (9, 2 / 3), (16, 0.5), (100, 0.5)])
+def test_the_prompt_counts_less_as_the_images_grow(shots, alpha):
+    assert fit_discriminant(measure(*sample([shots] * 2), 2)).prompt_weight == pytest.approx(alpha)
+
+
+@pytest.mark.parametrize(("alpha", "expected"), [(1, [0.3, 0.5, 0.2]), (0.5, [0.375, 0.5, 0.125])])
+def test_the_known_classes_divide_their_own_probability(alpha, expected):
+    one_to_four, columns = torch.tensor([[0.1, 0.5, 0.4]]).log(), torch.tensor([0, 2])
+    six_to_one = Discriminant(torch.tensor([[6.0], [1.0]]).log(), torch.zeros(2), alpha)
+    shared = share_out(one_to_four, columns, six_to_one, torch.ones(1, 1))
+    torch.testing.assert_close(shared.exp(), torch.tensor([expected]))
 
 
 def test_draws_have_the_means_and_covariance_of_the_images():
