@@ -45,7 +45,9 @@ def training_step(adapter: Adapter, images: Tensor, classes: Sequence[TokenIds],
         texts = adapter.features([*names, *unseen], context, prompts)
 
     if labels.ndim == 2:
-        loss = ranking_loss(class_logits(images, texts, scale), F.pad(labels, (0, len(unseen))))
+        scores, present = class_logits(images, texts, scale), F.pad(labels, (0, len(unseen)))
+        # Ranking labels alone leaves each image's level free, and then no threshold serves all images.
+        loss = ranking_loss(scores, present) + ranking_loss(scores.T, present.T)
     elif config.learner == "proda":
         loss = proda_loss(images, texts, labels, scale)
     else:

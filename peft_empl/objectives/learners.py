@@ -43,9 +43,9 @@ def orthogonality(prompts: Tensor) -> Tensor:
 
 
 def ranking_loss(scores: Tensor, present: Tensor) -> Tensor:
-    """The hinge over each image's pairs of a present and an absent label, averaged over all such pairs."""
-    image, label = present.nonzero(as_tuple=True)
-    rows = scores.index_select(0, image)
-    absent = ~present[image]
-    hinges = F.relu(1 + rows - rows.gather(1, label[:, None]))
+    """The hinge over each row's pairs of a present and an absent column, averaged over all such pairs."""
+    row, column = present.nonzero(as_tuple=True)
+    rows = scores.index_select(0, row)
+    absent = ~present[row]
+    hinges = F.relu(1 + rows - rows.gather(1, column[:, None]))
     return (hinges * absent).sum() / absent.sum().clamp(min=1)

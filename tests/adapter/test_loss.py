@@ -98,8 +98,10 @@ def test_a_step_takes_a_subset_of_the_classes_and_their_images(base):
 
 def test_a_matrix_of_labels_selects_the_ranking_loss(base):
     scores = hard_logits(base, WORDS)
-    expected = torch.stack([F.relu(1 + scores[i, i] - scores[i, j]) for i in range(3) for j in range(3) if i != j])
-    torch.testing.assert_close(terms(base, base.adapted(**COOP), 1 - torch.eye(3))["loss"], expected.mean())
+    pairs = [(i, j) for i in range(3) for j in range(3) if i != j]
+    of_labels = torch.stack([F.relu(1 + scores[i, i] - scores[i, j]) for i, j in pairs]).mean()
+    of_images = torch.stack([F.relu(1 + scores[i, i] - scores[j, i]) for i, j in pairs]).mean()
+    torch.testing.assert_close(terms(base, base.adapted(**COOP), 1 - torch.eye(3))["loss"], of_labels + of_images)
 
 
 def test_the_class_agnostic_regulariser_leaves_out_the_classes(base):
