@@ -55,7 +55,8 @@ def test_the_chain_descends_the_energy(base):
 
 @pytest.mark.parametrize("settings", [{}, COOP, {"learner": "proda", "num_prompts": 4, "class_position": "mixed"}])
 def test_a_plain_loop_learns(base, settings):
-    model, inputs = base.adapted(**settings), base.inputs(WORDS)
+    # A random SigLIP attends evenly to its 64 positions, so four tokens would barely move it.
+    model, inputs = base.adapted(num_virtual_tokens=32, **settings), base.inputs(WORDS)
     model.get_base_model().logit_scale.data.fill_(4.0)
     optimizer, before = torch.optim.Adam([context_of(model)], 0.05), terms(base, model)["task"]
     for _ in range(30):
