@@ -37,8 +37,10 @@ EUROSAT = $(BIN)/peft-empl train --dataset $(DATA)/eurosat --shots 16
 model-cards: .venv/installed
 	$(BIN)/peft-empl train --output_dir runs/cards/digits
 	$(EUROSAT) --output_dir runs/cards/eurosat
-	$(EUROSAT) --output_dir runs/cards/eurosat-first-half --classes AnnualCrop Forest HerbaceousVegetation Highway Industrial
-	$(EUROSAT) --output_dir runs/cards/eurosat-second-half --classes Pasture PermanentCrop Residential River SeaLake
+	$(EUROSAT) --output_dir runs/cards/eurosat-first-half --classes \
+		annual_crop_land forest herbaceous_vegetation_land highway_or_road industrial_buildings
+	$(EUROSAT) --output_dir runs/cards/eurosat-second-half --classes \
+		pasture_land permanent_crop_land residential_buildings river sea_or_lake
 	$(BIN)/peft-empl compose runs/cards/eurosat-*-half --output_dir runs/cards/eurosat-composite
 	mkdir -p model_cards
 	for folder in runs/cards/*; do cp $$folder/README.md model_cards/$$(basename $$folder).md; done

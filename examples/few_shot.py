@@ -48,12 +48,12 @@ for shots in args.shots:
         curves[name].append(100 * mean(run[name] for run in runs))
 
 if args.plot:
-    figure = Figure((6, 3.6), layout="constrained")
+    figure = Figure((8, 3.6), layout="constrained")
     axes = figure.subplots()
     for name, curve in curves.items():
         axes.plot(args.shots, curve, marker="o", label=name)
     axes.set_xscale("log", base=2)
     axes.set_xticks(args.shots, map(str, args.shots))
     axes.set(xlabel="images a class", ylabel="test accuracy (%)")
-    axes.legend()
+    figure.legend(loc="outside right upper")
     figure.savefig(args.plot)
