@@ -2,7 +2,7 @@
 
     PYTHONPATH=examples python benchmarks/tune_statistics.py DATA
 
-The columns multiply the default β, and then the default α.
+Accuracy depends on the ratio of β to α alone; calibration tells the two apart.
 """
 
 from unittest.mock import patch
@@ -13,6 +13,7 @@ from experiment import DEFAULTS, Experiment, Table, flags, halves, load
 from peft_empl import compose
 from peft_empl.algebra import discriminant
 from peft_empl.algebra.statistics import measure, truncate
+from peft_empl.evaluation.metrics import Classification
 from peft_empl.objectives.learners import unit
 
 FACTORS = {"0 β": (0, 1), "β / 2": (0.5, 1), "default": (1, 1), "2 β": (2, 1), "α / 2": (1, 0.5), "2 α": (1, 2)}
@@ -26,7 +27,7 @@ args = parser.parse_args()
 experiment, rows = Experiment(args), load(args.dataset, "train", args.label_column)
 
 
-def accuracies(shots, ridge, seed):
+def scores(shots, ridge, seed):
     given = rows.sample(shots, seed)
     rest = rows.select(~torch.isin(experiment.encode(rows).ids, experiment.encode(given).ids))
     pieces = map(given.keep, halves(rows.classes)) if args.composite else [given]
@@ -40,10 +41,12 @@ def accuracies(shots, ridge, seed):
         logits = discriminant.share_out(
             prompt, torch.arange(len(bias)), changed, unit(experiment.encode(rest).features)
         )
-        yield (logits.argmax(1) == rest.labels).float().mean().item()
+        figures = Classification().compute(predictions=logits.softmax(1), references=rest.labels)
+        yield figures["accuracy"], figures["calibration_error"]
 
 
-table = Table("shots, ridge", *FACTORS)
+table = Table("shots, ridge, weights", "accuracy", "ECE")
 for shots in args.shots:
     for ridge in args.ridges:
-        table.row(f"{shots}, {ridge}", [list(accuracies(shots, ridge, seed)) for seed in args.seeds])
+        for name, *runs in zip(FACTORS, *(scores(shots, ridge, seed) for seed in args.seeds), strict=True):
+            table.row(f"{shots}, {ridge}, {name}", runs)
