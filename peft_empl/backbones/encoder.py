@@ -181,8 +181,12 @@ def _in_chunks(
     if ids.numel() <= tokens_at_once:
         return compute(ids, pooled)
     size = max(tokens_at_once // 2 // ids.shape[1], 1)
-    chunks = [
-        checkpoint(compute, *chunk, use_reentrant=False) if torch.is_grad_enabled() else compute(*chunk)
-        for chunk in zip(ids.split(size), pooled.split(size), strict=True)
-    ]
-    return tuple(torch.cat(pieces) for pieces in zip(*chunks, strict=True))
+    run = partial(checkpoint, compute, use_reentrant=False) if torch.is_grad_enabled() else compute
+    results: tuple[Tensor, ...] = ()
+    for rows in (slice(start, start + size) for start in range(0, len(ids), size)):
+        # Copied out at once: pieces kept between the chunks' freed activations would fragment the heap.
+        pieces = run(ids[rows], pooled[rows])
+        results = results or tuple(piece.new_empty(len(ids), *piece.shape[1:]) for piece in pieces)
+        for result, piece in zip(results, pieces, strict=True):
+            result[rows] = piece
+    return results

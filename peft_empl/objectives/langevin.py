@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .learners import unit
 
+# The most pairs of an image and a text that are in one graph. With many classes the images take turns.
+PAIRS_AT_ONCE = 1500
+
 
 def energy(images: Tensor, texts: Tensor, num_unseen: int, scale: float) -> Tensor:
     """E = log Σ_{c∈U} P(c | x, h) for each image. `texts` is (images, classes, size) and ends with the unseen names."""
@@ -52,11 +55,14 @@ class Chain:
 
         Here `h` is (texts, width): every image starts from the same state.
         """
-        start = h.detach().expand(len(x), -1, -1)
-        states = [(x.detach(), start), *self.sample(x, start, shared, normal)]
-        total, to_start, to_shared = self._sweep_back(states, shared, second_order)
-        # Worth zero, and has the gradient that the sweep found.
-        linear = (h * to_start.sum(0)).sum() + sum((a * b).sum() for a, b in zip(shared, to_shared, strict=True))
+        leaves = [tensor.detach().requires_grad_() for tensor in (h, *shared)]
+        total = h.new_zeros(())
+        for group in x.detach().split(max(PAIRS_AT_ONCE // len(h), 1)):
+            start = h.detach().expand(len(group), -1, -1)
+            states = [(group, start), *self.sample(group, start, shared, normal)]
+            total += self._sweep_back(states, leaves, second_order)
+        # Worth zero, and has the gradient that the sweeps found.
+        linear = sum((tensor * leaf.grad).sum() for tensor, leaf in zip((h, *shared), leaves, strict=True))
         return (total + (linear - linear.detach())) / (self.steps * len(x))
 
     def _descend(self, state: Tensor, energy: Tensor, normal: Callable[[Tensor], Tensor]) -> Tensor:
@@ -64,14 +70,11 @@ class Chain:
         return state.detach() - self.step_size / 2 * slope + self.noise * normal(state)
 
     @torch.enable_grad()
-    def _sweep_back(
-        self, states: list[tuple[Tensor, Tensor]], shared: Sequence[Tensor], second_order: bool
-    ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Σ_t E_t and its gradients, with one Hessian-vector product a step and one step's graph at a time."""
-        shared = [tensor.detach().requires_grad_() for tensor in shared]
+    def _sweep_back(self, states: list[tuple[Tensor, Tensor]], leaves: Sequence[Tensor], second_order: bool) -> Tensor:
+        """Σ_t E_t, whose gradient is added to the leaves': one Hessian-vector product a step, one graph at a time."""
+        start, *shared = leaves
         total = states[0][1].new_zeros(())
         to_h = torch.zeros_like(states[0][1])
-        to_shared = [torch.zeros_like(tensor) for tensor in shared]
 
         for step in reversed(range(0 if second_order else 1, len(states))):
             x, h = states[step]
@@ -86,7 +89,8 @@ class Chain:
                 next_x = states[step + 1][0]  # x moves first, so h's update saw the next x
                 (slope,) = torch.autograd.grad(self.energy(next_x, texts), h, create_graph=True)
                 objective = objective - self.step_size / 2 * (to_h * slope).sum()
-            to_h, *gradients = torch.autograd.grad(objective, [h, *shared])
-            for gathered, gradient in zip(to_shared, gradients, strict=True):
-                gathered += gradient
-        return total, to_h, to_shared
+            objective.backward(inputs=[h, *shared])
+            assert h.grad is not None
+            to_h = h.grad
+        start.backward(to_h.sum(0))
+        return total

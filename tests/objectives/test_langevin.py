@@ -96,3 +96,18 @@ def test_the_graph_held_does_not_grow_with_the_steps(base):
         return held[1]
 
     assert 0 < most_bytes_held(25) <= 1.1 * most_bytes_held(2)
+
+
+def test_images_that_take_turns_give_the_same_energy_and_gradient(base, monkeypatch):
+    model = base.adapted(torch.float64)
+    adapter = active_adapter(model)
+    images = torch.randn(3, adapter.backbone.feature_size).double()
+
+    def energy_and_gradient():
+        chain, moving = chain_over(adapter, adapter.state(NAMES, adapter.context()), 1, UNSEEN, steps=2)
+        value = chain.mean_energy(images, moving.hidden, [moving.keys, moving.values], torch.zeros_like, True)
+        return value, torch.autograd.grad(value, context_of(model))
+
+    together = energy_and_gradient()
+    monkeypatch.setattr("peft_empl.objectives.langevin.PAIRS_AT_ONCE", 2 * len(NAMES))
+    torch.testing.assert_close(energy_and_gradient(), together)
