@@ -62,7 +62,10 @@ class Chain:
             states = [(group, start), *self.sample(group, start, shared, normal)]
             total += self._sweep_back(states, leaves, second_order)
         # Worth zero, and has the gradient that the sweeps found.
-        linear = sum((tensor * leaf.grad).sum() for tensor, leaf in zip((h, *shared), leaves, strict=True))
+        linear = h.new_zeros(())
+        for tensor, leaf in zip((h, *shared), leaves, strict=True):
+            assert leaf.grad is not None
+            linear = linear + (tensor * leaf.grad).sum()
         return (total + (linear - linear.detach())) / (self.steps * len(x))
 
     def _descend(self, state: Tensor, energy: Tensor, normal: Callable[[Tensor], Tensor]) -> Tensor:
