@@ -114,7 +114,7 @@ def test_codes_work_through_the_statistics_with_a_hint(base, tmp_path):
 def test_lists_of_labels_train_a_multi_label_adapter(clip, tmp_path):
     tags = {"cat": ["red"], "boat": ["red", "green"], "golden_retriever": ["green"], "AnnualCrop": ["blue"]}
     data = [{"image": picture(name, seed), "tags": labels} for name, labels in tags.items() for seed in range(4)]
-    clip.train(tmp_path, data, max_steps=60, empl_weight=0, num_unseen=0)
+    clip.train(tmp_path, data, max_steps=60, empl_weight=0, num_unseen=0, num_virtual_tokens=16)
     classifier = PromptClassifier.from_pretrained(tmp_path)
     assert [sorted(labels) for labels in classifier.predict([picture(name, 99) for name in tags])] == [
         sorted(labels) for labels in tags.values()
