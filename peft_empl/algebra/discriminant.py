@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .statistics import ClassStatistics
 
-# Chosen on held-out training rows with `benchmarks/tune_statistics.py`.
+# Chosen on held-out training rows; `benchmarks/tune_statistics.py` compares them with other values.
 RIDGE, ONE_SHOT_WEIGHT, FULL_WEIGHT, LEAST_PROMPT_WEIGHT = 0.04, 3.0, 12.0, 0.5
 # The usual squared distance of a unit feature from its class's mean. It counts as one image more in Σ.
 USUAL_SPREAD = 0.2
