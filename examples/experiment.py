@@ -18,7 +18,7 @@ from peft_empl.backbones.loading import DEFAULT_MODEL, load_base_model
 from peft_empl.cache import digest
 from peft_empl.data.features import Encoded, ImageEncoder
 from peft_empl.data.labelled import LabelledImages
-from peft_empl.data.splits import load_splits, pick_split
+from peft_empl.data.splits import ReadOptions, load_splits, pick_split
 from peft_empl.evaluation.metrics import Classification
 from peft_empl.hub.saved import SavedAdapter
 from peft_empl.training.adding import add_to_statistics
@@ -60,7 +60,7 @@ def flags(description: str | None, seeds: Sequence[int] = (0,), methods: Sequenc
 
 
 def load(source: str, split: str, label_column: str | None = None) -> LabelledImages:
-    return LabelledImages.of(pick_split(load_splits(source), split), label_column)
+    return LabelledImages.of(pick_split(load_splits(source), split), ReadOptions(label_column))
 
 
 class Experiment:

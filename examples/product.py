@@ -3,11 +3,12 @@
 The data needs the columns `attribute` and `object`, as UT-Zappos and MIT-States have.
 """
 
+from dataclasses import replace
+
 import torch
 from experiment import DEFAULTS, Experiment, Table, flags, load
 
 from peft_empl import compose
-from peft_empl.data.labelled import LabelledImages
 from peft_empl.evaluation.metrics import Pairs
 
 VIEWS = ("attribute", "object")
@@ -23,7 +24,7 @@ def as_pairs(views):
     columns = ([views[view].classes[label] for label in views[view].labels] for view in VIEWS)
     names = [args.pair_template.format(attribute=first, object=second) for first, second in zip(*columns, strict=True)]
     classes = sorted(set(names))
-    return LabelledImages(views["object"].rows, classes, torch.tensor([classes.index(name) for name in names]))
+    return replace(views["object"], classes=classes, labels=torch.tensor([classes.index(name) for name in names]))
 
 
 seen_pairs, test_pairs = as_pairs(train), as_pairs(test)

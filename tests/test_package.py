@@ -9,7 +9,7 @@ import zipfile
 from tiny import ROOT
 
 LAYERS = [
-    *("cache", "backbones", "objectives", "algebra", "adapter", "data", "hub"),
+    *("cache", "messages", "backbones", "objectives", "algebra", "adapter", "data", "hub"),
     *("inference", "evaluation", "training", "composition", "cli"),
 ]
 

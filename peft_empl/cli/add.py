@@ -2,7 +2,15 @@
 
 import argparse
 
-from .common import add_adapter_flags, add_data_flags, add_hub_flags, check_destination, open_classifier, publish
+from .common import (
+    add_adapter_flags,
+    add_data_flags,
+    add_hub_flags,
+    check_destination,
+    open_classifier,
+    publish,
+    read_options,
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -14,12 +22,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.labelled import read_training_rows
+    from ..data.sources import read_training_rows
     from ..hub.saved import SavedAdapter
     from ..training.adding import add_to_statistics
 
     check_destination(args)
-    data = read_training_rows(args.dataset, args.label_column, args.image_column, args.classes)
+    data = read_training_rows(args.dataset, read_options(args), args.classes)
     classifier = open_classifier(args)
     added = add_to_statistics(classifier, data, args.view)
     print(f"Added {added} images; {len(data) - added} were already counted.")

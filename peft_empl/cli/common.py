@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,12 @@ def add_base_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
-    parser.add_argument("--dataset", required=required, help="class folders, a table, parquet files, a zip or a Hub id")
+    parser.add_argument("--dataset", required=required, help="class folders, a table, an archive or a Hub id")
     parser.add_argument("--label_column")
     parser.add_argument("--image_column")
+    parser.add_argument("--image_dir", metavar="DIR", help="the folder of the images that a table names")
+    parser.add_argument("--label_separator", metavar="S", help="what separates the tags within one cell")
+    parser.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")
     parser.add_argument("--classes", nargs="+", metavar="NAME", help="keep these classes' rows and choose among them")
 
 
@@ -43,6 +47,12 @@ def picture_path(path: str) -> str:
     if not Path(path).parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {str(Path(path).parent)!r}")
     return path
+
+
+def read_options(args: argparse.Namespace) -> Any:
+    from ..data.splits import ReadOptions
+
+    return ReadOptions(**{field.name: getattr(args, field.name) for field in fields(ReadOptions)})
 
 
 def open_classifier(args: argparse.Namespace) -> Any:

@@ -2,7 +2,15 @@
 
 import argparse
 
-from .common import add_base_model_flags, add_data_flags, add_hub_flags, check_destination, print_table, publish
+from .common import (
+    add_base_model_flags,
+    add_data_flags,
+    add_hub_flags,
+    check_destination,
+    print_table,
+    publish,
+    read_options,
+)
 
 
 def _weight(text: str) -> float | str:
@@ -29,12 +37,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..composition import compose
-    from ..data.labelled import read_training_rows
+    from ..data.sources import read_training_rows
 
     check_destination(args)
     if args.weights and "auto" in args.weights and len(args.weights) > 1:
         raise ValueError("`--weights auto` takes no numbers.")
-    data = args.dataset and read_training_rows(args.dataset, args.label_column, args.image_column, args.classes)
+    data = args.dataset and read_training_rows(args.dataset, read_options(args), args.classes)
     composite = compose(
         args.adapters,
         "auto" if args.weights == ["auto"] else args.weights,

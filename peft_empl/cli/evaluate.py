@@ -13,6 +13,7 @@ from .common import (
     picture_path,
     print_figures,
     print_table,
+    read_options,
 )
 
 
@@ -25,13 +26,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.labelled import LabelledImages
-    from ..data.splits import held_out_split, load_splits, pick_split
+    from ..data.sources import read_test_rows
     from ..evaluation.report import report
 
-    splits = load_splits(args.dataset)
-    split = args.split or held_out_split(splits) or next(iter(splits))
-    data = LabelledImages.of(pick_split(splits, split), args.label_column, args.image_column)
+    split, data = read_test_rows(args.dataset, read_options(args), args.split)
     data = data.keep(args.classes) if args.classes else data
     if args.plot and data.multi_label:
         raise ValueError("A confusion matrix needs one label an image.")

@@ -4,7 +4,16 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .common import DTYPES, add_data_flags, add_hub_flags, check_destination, picture_path, print_figures, publish
+from .common import (
+    DTYPES,
+    add_data_flags,
+    add_hub_flags,
+    check_destination,
+    picture_path,
+    print_figures,
+    publish,
+    read_options,
+)
 
 
 def _words(path: str) -> list[str]:
@@ -58,9 +67,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..composition.composing import compose, source_of
+    from ..data.sources import read_training_data
     from ..evaluation.plots import curves_plot
     from ..training import EMPLTrainingArguments
-    from ..training.job import build_trainer, measure, read_data
+    from ..training.job import build_trainer, measure
 
     def given(*names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(args, name)) is not None}
@@ -68,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
     check_destination(args)
     options = given(*ARGUMENTS) | ({"save_strategy": "steps", "save_total_limit": 2} if args.save_steps else {})
     arguments = EMPLTrainingArguments.from_preset(args.preset or "coop", args.output_dir, **options)
-    data = read_data(args.dataset, arguments, args.classes, args.shots, args.holdout)
+    data = read_training_data(args.dataset, read_options(args), args.classes, args.shots, args.holdout, args.seed)
     others = [source_of(adapter) for adapter in args.compose_with or []]
     settings = given(*SETTINGS, "second_order")
     trainer = build_trainer(data, arguments, settings, args.preset, args.model, args.start_from, args.dtype)

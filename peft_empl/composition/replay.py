@@ -64,7 +64,7 @@ def fit_context(composite: SavedAdapter, base: Any, processor: Any, seed: int) -
         def encode(self, data: LabelledImages) -> Encoded:
             return Encoded(features, torch.arange(len(features)))
 
-    data = LabelledImages(Dataset.from_dict({}), [record["label"] for record in classes], labels)
+    data = LabelledImages(Dataset.from_dict({}), [record["label"] for record in classes], labels, labels)
     with tempfile.TemporaryDirectory() as folder:
         args = EMPLTrainingArguments(folder, seed=seed, class_statistics=False, use_cpu=base.device.type == "cpu")
         ReplayTrainer(model, args.for_shots(shots), train_dataset=data, processing_class=processor).train()

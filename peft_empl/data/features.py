@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 WORKERS = min(os.cpu_count() or 1, 8)
 
 # Part of the cache key: raise it whenever `open_image` starts to return other pixels.
-DECODING_VERSION = "1"
+DECODING_VERSION = "2"
 
 
 class Encoded(NamedTuple):

@@ -1,37 +1,59 @@
-"""Reading one image as a viewer would show it."""
+"""Reading one image, in whatever form it is given."""
 
 import io
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from datasets.utils.file_utils import xopen
-from PIL import Image, ImageOps
+import pillow_heif
+import torch
+from PIL import Image
 
 from ..cache import digest
+from .files import find_images, warn_of_unused
+from .pixels import as_displayed, to_8_bits
 
-#: A PIL image, a path, or an undecoded cell of a `datasets` image column.
-ImageSource = Image.Image | str | os.PathLike[str] | dict[str, Any]
+#: A PIL image, a path, a file's bytes, or an undecoded cell of a `datasets` image column.
+ImageSource = Image.Image | str | os.PathLike[str] | bytes | dict[str, Any]
 
-SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# CLIP scales the shorter side to its own size, so a long strip would fill the memory.
+MAX_ASPECT_RATIO = 1000
+
+pillow_heif.register_heif_opener()
 
 
 class UnreadableImageError(OSError):
     pass
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def is_one_image(images: Any) -> bool:
+    if isinstance(images, str | os.PathLike):
+        return not _is_folder(images)
+    if isinstance(images, np.ndarray | torch.Tensor):
+        return images.ndim in (2, 3)
+    return isinstance(images, Image.Image | bytes | bytearray | memoryview | dict) or hasattr(images, "read")
 
 
-def find_images(folder: Path) -> list[Path]:
-    """The image files at any depth below a folder, in a fixed order."""
-    found = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        found += [Path(parent, name) for name in files if not is_hidden(name) and Path(name).suffix.lower() in SUFFIXES]
-    return sorted(found)
+def each_image(images: Any) -> Iterator[ImageSource]:
+    """One image, a folder, a batch of pixels or any iterable of those, as sources that a worker thread can read."""
+    if is_one_image(images):
+        yield _as_source(images)
+    elif isinstance(images, str | os.PathLike):
+        yield from images_in(Path(images).expanduser())
+    elif hasattr(images, "__iter__") or hasattr(images, "__getitem__"):
+        for image in images:
+            yield from each_image(image)
+    else:
+        raise TypeError(f"An image must be a path, a PIL image, bytes, a file or pixels, not {type(images).__name__}.")
+
+
+def images_in(folder: Path) -> list[Path]:
+    if not (found := find_images(folder)):
+        raise ValueError(f"The folder {str(folder)!r} holds no images.")
+    warn_of_unused(folder, set(found))
+    return found
 
 
 def content_key(source: ImageSource) -> str:
@@ -43,44 +65,82 @@ def content_key(source: ImageSource) -> str:
 
 
 def open_image(source: ImageSource) -> Image.Image:
-    """An upright 8-bit RGB image, with white behind any transparency."""
-    content = None if isinstance(source, Image.Image) else _read(source)
+    """The image as a viewer would show it."""
+    content = b"" if isinstance(source, Image.Image) else _read(source)
     try:
-        image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(content or b""))
-        return _as_displayed(image)
+        image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(content))
+        if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+            raise ValueError(
+                f"one side is over {MAX_ASPECT_RATIO:,} times the other ({image.width} by {image.height})."
+            )
+        return as_displayed(image, content)
     except Image.UnidentifiedImageError as error:
         raise UnreadableImageError(f"Cannot read {_describe(source)}: it is not an image.") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
         raise UnreadableImageError(f"Cannot read {_describe(source)}: {error}") from error
 
 
-def _as_displayed(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits a pixel, which `convert` would clip instead of scaling
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.mode == "F" and np.asarray(image).max() <= 1:  # floats whose white is 1
-        image = Image.fromarray((np.asarray(image) * 255).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def path_of(source: ImageSource) -> str | None:
+    path = source.get("path") if isinstance(source, dict) else getattr(source, "filename", source)
+    return os.fspath(path) if isinstance(path, str | os.PathLike) and path else None
 
 
-def _read(source: str | os.PathLike[str] | dict[str, Any]) -> bytes:
+def _is_folder(path: str | os.PathLike[str]) -> bool:
+    return os.path.isdir(os.path.expanduser(path))
+
+
+def _as_source(image: Any) -> ImageSource:
+    if isinstance(image, Image.Image):  # it reads its file lazily, which is not safe in a worker
+        return open_image(image)
+    if isinstance(image, torch.Tensor):
+        return _from_pixels((image.float() if image.is_floating_point() else image).numpy(force=True), True)
+    if isinstance(image, np.ndarray):
+        return _from_pixels(image, False)
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if hasattr(image, "read"):
+        if isinstance(image, io.TextIOBase):
+            raise TypeError("An image file must be opened in binary mode, with 'rb'.")
+        if getattr(image, "seekable", bool)():
+            image.seek(0)
+        return {"bytes": image.read(), "path": getattr(image, "name", None)}
+    return image
+
+
+def _from_pixels(pixels: np.ndarray, prefer_channels_first: bool) -> Image.Image:
+    if pixels.ndim == 3:
+        first, last = (size in (1, 3, 4) for size in (pixels.shape[0], pixels.shape[2]))
+        if not (first or last):
+            raise ValueError(f"Pixels of shape {pixels.shape} have no first or last axis of 1, 3 or 4 channels.")
+        pixels = np.moveaxis(pixels, 0, 2) if first and (prefer_channels_first or not last) else pixels
+        pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels
+    if pixels.ndim == 3 and (pixels < -0.01).any():
+        raise ValueError("The pixels are negative, as after a processor's normalising; pass the image itself.")
+    if pixels.dtype.kind == "f" and pixels.ndim == 3 and pixels.max() < 1.01:  # resizing overshoots a little
+        pixels = pixels.clip(0, 1)
+    white = 1 if pixels.dtype == bool else 255
+    return Image.fromarray(pixels if pixels.dtype == np.uint8 else to_8_bits(pixels, white))
+
+
+def _read(source: Any) -> bytes:
+    if isinstance(source, bytes):
+        return source
     if source is None:
         raise ValueError("A labelled row has no image: its cell is empty.")
     if not isinstance(source, str | os.PathLike | dict):
-        raise TypeError(f"An image must be a PIL image or a path, not {type(source).__name__}.")
+        raise TypeError(f"A dataset's image must be a PIL image, a path or bytes, not {type(source).__name__}.")
+    if isinstance(source, dict) and source.get("bytes") is not None:
+        return source["bytes"]
     try:
         if not isinstance(source, dict):
             return Path(source).expanduser().read_bytes()
-        if source["bytes"] is not None:
-            return source["bytes"]
-        with xopen(source["path"], "rb") as file:  # `datasets` may point into an archive
+        from datasets.utils.file_utils import xopen  # slow to import, and only its own cells need it
+
+        with xopen(source["path"], "rb") as file:  # it may point into an archive
             return file.read()
     except OSError as error:
         raise UnreadableImageError(f"Cannot read {_describe(source)}: {error.strerror or error}.") from error
 
 
 def _describe(source: ImageSource) -> str:
-    path = source.get("path") if isinstance(source, dict) else getattr(source, "filename", source)
-    return repr(os.fspath(path)) if isinstance(path, str | os.PathLike) and path else "an image without a file name"
+    return repr(path) if (path := path_of(source)) else "an image without a file name"

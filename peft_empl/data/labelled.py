@@ -1,6 +1,5 @@
 """Images with their classes, and the ways to take some of them."""
 
-import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,15 +7,15 @@ from typing import Any
 
 import datasets
 import torch
-from datasets import ClassLabel, Dataset
+from datasets import Dataset
 from torch import Tensor
 
-from .images import ImageSource
+from ..messages import some
+from .columns import image_column_of, label_columns_of
+from .images import ImageSource, path_of
+from .labels import read_labels, same_label
 from .names import read_as_words
-from .splits import load_splits, training_split
-from .tables import image_column_of, label_column_of
-
-UNLABELLED = ("", "-1")
+from .splits import ReadOptions, as_dataset
 
 
 @dataclass(frozen=True)
@@ -24,32 +23,39 @@ class LabelledImages:
     rows: Dataset  # its column "image" is not decoded
     classes: list[str]
     labels: Tensor  # (images,) indices, or (images, classes) booleans for multi-label data
+    positions: Tensor  # (images,): each row's place in its source
+    #: The source's names for the columns that were read.
+    columns: tuple[str, ...] = ()
     #: Classes of the source that are not in `classes`. EMPL must not draw them as unseen names.
     left_out: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, rows: Any, label_column: str | None = None, image_column: str | None = None) -> "LabelledImages":
+    def of(cls, rows: Any, options: ReadOptions | None = None) -> "LabelledImages":
         """From a `datasets.Dataset` or a list of dictionaries."""
         if isinstance(rows, cls):
             return rows
         if isinstance(rows, dict):
             raise ValueError(f"Pass one split of the dataset, such as dataset[{next(iter(rows), 'train')!r}].")
-        rows = rows.with_format(None) if isinstance(rows, Dataset) else Dataset.from_list(list(rows))
+        rows, options = as_dataset(rows), options or ReadOptions()
         if not len(rows):
             raise ValueError("The dataset has no rows.")
-        image_column = image_column_of(rows, image_column)
-        label_column = label_column_of(rows, label_column, image_column)
-        classes, labels = _read_labels(rows, label_column)
+        image_column = image_column_of(rows, options.image_column)
+        label_columns = label_columns_of(rows, options.label_column, image_column)
+        classes, labels = read_labels(rows, label_columns, options.label_separator)
 
         images = rows.select_columns(image_column).rename_columns({image_column: "image"})
         if isinstance(images.features["image"], datasets.Image):
             images = images.cast_column("image", datasets.Image(decode=False))
         labelled = labels.any(1) if labels.ndim == 2 else labels >= 0
         if not labelled.any():
-            raise ValueError(f"No row has a label in the column {label_column!r}.")
+            raise ValueError(f"None of the {len(rows)} images has a label in {some(label_columns)}.")
         if not labelled.all():
             warnings.warn(f"Left out {int((~labelled).sum())} of {len(rows)} rows, which have no label.", stacklevel=2)
-        return cls(images, classes, labels).select(labelled)
+        return cls(images, classes, labels, torch.arange(len(rows)), (image_column, *label_columns)).select(labelled)
+
+    def name_of(self, row: int) -> str:
+        """The image's path, or else its place in the source."""
+        return path_of(self.images[row]) or f"row {int(self.positions[row])}"
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -70,15 +76,25 @@ class LabelledImages:
         if mask.all():
             return self
         rows = self.rows.select(mask.nonzero()[:, 0].tolist(), keep_in_memory=True)
-        return replace(self, rows=rows, labels=self.labels[mask])
+        return replace(self, rows=rows, labels=self.labels[mask], positions=self.positions[mask])
+
+    def find(self, names: Sequence[str]) -> list[int | None]:
+        """For each name, the class of exactly that label, else the one that is only typed another way."""
+        exact = {name: index for index, name in enumerate(self.classes)}
+        taken = {exact[name] for name in names if name in exact}
+        alike = {
+            spelling: index
+            for index, name in enumerate(self.classes)
+            for spelling in (same_label(name), read_as_words(name))
+            if index not in taken
+        }
+        return [exact.get(name, alike.get(read_as_words(name), alike.get(same_label(name)))) for name in names]
 
     def keep(self, classes: Sequence[str], allow_new: bool = False) -> "LabelledImages":
-        """The rows of these classes, labelled in this order. With `allow_new`, a class may have no rows here."""
-        by_words = {read_as_words(name): index for index, name in enumerate(self.classes)}
-        by_label = {name: index for index, name in enumerate(self.classes)}
-        sources = [by_label.get(name, by_words.get(read_as_words(name))) for name in classes]
+        """The rows of these classes, labelled in this order. With `allow_new`, a class may have no rows."""
+        sources = self.find(classes)
         if None in sources and not allow_new:
-            known = ", ".join(map(repr, self.classes[:20])) + (", ..." if len(self.classes) > 20 else "")
+            known = some(self.classes, 20)
             raise ValueError(f"The class {classes[sources.index(None)]!r} is not in the data, which has {known}.")
         if len(set(classes)) < len(classes):
             raise ValueError(f"The class {max(classes, key=list(classes).count)!r} is listed twice.")
@@ -90,10 +106,11 @@ class LabelledImages:
         else:
             labels = torch.tensor([moves.get(index, -1) for index in range(len(self.classes))])[self.labels]
         names = [
-            name if source is None else self.classes[source] for name, source in zip(classes, sources, strict=True)
+            name if source is None or allow_new else self.classes[source]
+            for name, source in zip(classes, sources, strict=True)
         ]
         left_out = self.left_out + [name for index, name in enumerate(self.classes) if index not in moves]
-        kept = LabelledImages(self.rows, names, labels, left_out)
+        kept = replace(self, classes=names, labels=labels, left_out=left_out)
         return kept.select(labels.any(1) if self.multi_label else labels >= 0)
 
     def without_empty_classes(self) -> "LabelledImages":
@@ -107,7 +124,7 @@ class LabelledImages:
         for rows in self._shuffled_by_class(seed):
             chosen[rows[:shots]] = True
         if short := [name for name, count in zip(self.classes, self.counts, strict=True) if 0 < count < shots]:
-            warnings.warn(f"Fewer than {shots} images, so all are used: {', '.join(map(repr, short))}.", stacklevel=2)
+            warnings.warn(f"Fewer than {shots} images, so all are used: {some(short)}.", stacklevel=2)
         return self.select(chosen)
 
     def hold_out(self, fraction: float, seed: int) -> tuple["LabelledImages", "LabelledImages"]:
@@ -129,40 +146,3 @@ class LabelledImages:
         masks = self.labels.T if self.multi_label else (self.labels == index for index in range(len(self.classes)))
         members = [mask.nonzero()[:, 0] for mask in masks]
         return [rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))] for rows in members]
-
-
-def _read_labels(rows: Dataset, column: str) -> tuple[list[str], Tensor]:
-    feature = rows.features[column]
-    multi_label = hasattr(feature, "feature")
-    feature = feature.feature if multi_label else feature
-    declared = feature.names if isinstance(feature, ClassLabel) else None
-
-    def name_of(value: Any) -> str:
-        if value is None or value != value:  # NaN is how pandas leaves a number empty
-            return ""
-        if declared is not None and value != -1:
-            if not 0 <= value < len(declared):
-                raise ValueError(f"Label {value} is out of range: {column!r} has {len(declared)} classes.")
-            return declared[value]
-        if not isinstance(value, str | int | float):
-            raise ValueError(f"The column {column!r} holds {type(value).__name__} values, not labels.")
-        whole = isinstance(value, float) and value.is_integer()
-        return unicodedata.normalize("NFC", str(int(value) if whole else value).strip())
-
-    named = [[name_of(value) for value in (cell or [] if multi_label else [cell])] for cell in rows[column]]
-    found = {name for names in named for name in names} - set(UNLABELLED)
-    classes = declared or sorted(found, key=lambda name: (int(name) if name.isdecimal() else -1, name))
-    index = {name: position for position, name in enumerate(classes)}
-    if not multi_label:
-        return list(classes), torch.tensor([index.get(name, -1) for (name,) in named])
-    labels = torch.zeros(len(named), len(classes), dtype=torch.bool)
-    for row, names in enumerate(named):
-        labels[row, [index[name] for name in names if name in index]] = True
-    return list(classes), labels
-
-
-def read_training_rows(
-    source: str, label_column: str | None, image_column: str | None, classes: Sequence[str] | None
-) -> LabelledImages:
-    data = LabelledImages.of(training_split(load_splits(source)), label_column, image_column)
-    return data.keep(classes) if classes else data

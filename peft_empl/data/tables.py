@@ -1,95 +1,135 @@
-"""Tables of images and labels, and finding those two columns in any dataset."""
+"""Table files, as spreadsheets and scripts save them. Every cell stays text, or `NA` and `007` would not survive."""
 
+import csv
+import glob
+import io
 import json
-import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import datasets
-import pandas as pd
-from datasets import ClassLabel, Dataset
+from datasets import Dataset
+from python_calamine import CalamineError, CalamineWorkbook
 
-from .images import SUFFIXES
+from .columns import ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, plain
+from .files import is_image_name, scratch_folder
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
-IMAGE_COLUMNS = ("image", "img", "path", "image_path", "file_name", "filename", "file", "filepath", "file_path")
-LABEL_COLUMNS = ("label", "labels", "class", "classes", "class_name", "category", "target")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES, *WORKBOOK_SUFFIXES)
+SEPARATORS = ",;\t|"
+#: How far down a header may stand.
+HEADER_ROWS = 50
+
+Grid = list[list[str]]
 
 
-def read_table(path: Path) -> Dataset:
-    """Paths in the table count from its own folder."""
+def read_tables(path: Path) -> dict[str, Dataset]:
+    """The file's table under its own name, or each of a workbook's sheets under the sheet's."""
+    suffix = path.suffix.lower()
     try:
-        rows = _parse(path)
+        if suffix == ".parquet":
+            tables = {path.stem: Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(scratch_folder()))}
+        elif suffix in WORKBOOK_SUFFIXES:
+            tables = _read_workbook(path)
+        else:
+            text = path.read_text(encoding="utf-8-sig")
+            tables = {path.stem: _from_json(text) if suffix in JSON_SUFFIXES else _from_grid(_split_cells(text))}
     except UnicodeDecodeError as error:
         raise ValueError(f"{str(path)!r} is not UTF-8 text; save it as UTF-8.") from error
-    except (ValueError, TypeError, datasets.exceptions.DatasetsError) as error:
+    except (ValueError, RecursionError, csv.Error, CalamineError, datasets.exceptions.DatasetsError) as error:
         raise ValueError(f"Cannot read the table {str(path)!r}: {error}") from error
-    if not len(rows):
+    if not any(map(len, tables.values())):
         raise ValueError(f"The table {str(path)!r} has no rows.")
-    for column in [name for name in rows.column_names if _holds_paths(rows, name)]:
-        cells = [(cell or "").strip().replace("\\", "/") for cell in rows[column]]
-        paths = [str(path.parent.absolute() / Path(cell).expanduser()) if cell else None for cell in cells]
-        rows = rows.remove_columns(column).add_column(column, paths)
-    return rows
+    return tables
 
 
-def image_column_of(rows: Dataset, wanted: str | None) -> str:
-    typed = [name for name, feature in rows.features.items() if isinstance(feature, datasets.Image)]
-    found = typed or [name for name in rows.column_names if _holds_paths(rows, name)]
-    return _choose(rows, wanted, found or rows.column_names, IMAGE_COLUMNS, found, "image")
+def _read_workbook(path: Path) -> dict[str, Dataset]:
+    with CalamineWorkbook.from_path(str(path)) as book:
+        sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+    grids = {name: [[_text(cell) for cell in row] for row in rows] for name, rows in sheets.items() if rows}
+    # A cover page or a sheet of notes is no table of images.
+    with_images = {name: grid for name, grid in grids.items() if any(map(_names_an_image, grid))}
+    return {name: _from_grid(grid) for name, grid in (with_images or grids).items()}
 
 
-def label_column_of(rows: Dataset, wanted: str | None, image_column: str) -> str:
-    others = [name for name in rows.column_names if name != image_column]
-    typed = [name for name in others if isinstance(rows.features[name], ClassLabel)]
-    return _choose(rows, wanted, others, LABEL_COLUMNS, typed or others, "label")
+def _split_cells(text: str) -> Grid:
+    """By the separator that sets file names apart, or failing that gives the most rows of one width."""
+    if "\0" in text:
+        raise ValueError("it is not UTF-8 text; save it as UTF-8")
+
+    def rows(text: str, separator: str) -> Grid:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        return [[cell.strip() for cell in row] for row in reader]
+
+    def fit(separator: str) -> tuple[int, ...]:
+        split = [row for row in rows(text[:50_000], separator) if len(row) > 1 and any(row)]
+        widths = Counter(map(len, split)).most_common(1) or [(0, 0)]
+        return sum(map(_names_an_image, split)), widths[0][1], widths[0][0]
+
+    return rows(text, max(SEPARATORS, key=fit))
 
 
-def _choose(
-    rows: Dataset, wanted: str | None, among: Sequence[str], usual: Sequence[str], likely: Sequence[str], role: str
-) -> str:
-    """The column asked for, else the one with a usual name, else the only likely one."""
-    if wanted in rows.column_names:
-        return str(wanted)
-    if wanted is not None:
-        matches = [name for name in rows.column_names if _plain(name) == _plain(wanted)]
-    else:
-        named = ([name for name in among if _plain(name) == word] for word in usual)
-        matches = next(filter(None, named), list(likely))
-    if len(matches) == 1:
-        return matches[0]
-    problem = f"There is no column {wanted!r}" if wanted else f"Cannot tell which column holds the {role}s"
-    raise ValueError(f"{problem}; set `{role}_column` to one of {', '.join(map(repr, rows.column_names))}.")
+def _from_grid(grid: Grid) -> Dataset:
+    numbered = [(number, row) for number, row in enumerate(grid, 1) if any(cell.strip(SEPARATORS) for cell in row)]
+    if not numbered:
+        raise ValueError("it is empty")
+    start = _header_row([row for _, row in numbered[:HEADER_ROWS]])
+    header, body = numbered[start][1], [(number, row) for number, row in numbered[start + 1 :]]
+    for number, row in body:
+        if any(row[len(header) :]) and _names_an_image(row):
+            raise ValueError(f"Expected {len(header)} fields in row {number}, saw {len(row)}; quote or name the rest")
+
+    columns: dict[str, list[str]] = {}
+    for index, name in enumerate(header):
+        cells = [row[index] if index < len(row) else "" for _, row in body if row != header]
+        is_row_number = all(cell.isdecimal() for cell in cells if cell) and len(set(cells)) == len(cells)
+        if name or (any(cells) and not (is_row_number and index == 0)):
+            name = name or f"column {index + 1}"
+            while name in columns:  # both then answer to the name, and the choice between them is asked for
+                name += "_"
+            columns[name] = cells
+    return Dataset.from_dict(columns)
 
 
-def _parse(path: Path) -> Dataset:
-    if path.suffix.lower() == ".parquet":
-        return Dataset.from_parquet(str(path))
-    lines = [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip(" \t,;")]
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        records = [json.loads(line) for line in lines]
-        columns = dict.fromkeys(key for record in records for key in record)
-        return Dataset.from_dict({column: [record.get(column) for record in records] for column in columns})
-
-    separator = max(",;\t", key=re.sub(r'"[^"]*"', "", lines[0]).count) if lines else ","
-    # Every cell stays text, or `NA` and `007` would not survive. With no header row, pandas refuses rows too long.
-    table = pd.read_csv(
-        path, sep=separator, header=None, dtype=str, keep_default_na=False, encoding="utf-8-sig", skipinitialspace=True
-    )
-    header, *body = [cells for row in table.fillna("").values if any(cells := [cell.strip() for cell in row])]
-    if any(Path(name).suffix.lower() in SUFFIXES for name in header):
+def _header_row(rows: Grid) -> int:
+    """Above the first file name, and below any title: the row with the most usual names, then with the most cells."""
+    above = rows[: next((index for index, row in enumerate(rows) if _names_an_image(row)), len(rows))]
+    if not above:
         raise ValueError("its first row must name the columns, such as `path,label`")
-    if len(set(filter(None, header))) < len(list(filter(None, header))):
-        raise ValueError("two columns have the same name")
-    return Dataset.from_dict({name: [row[index] for row in body] for index, name in enumerate(header) if name})
+    usual = {*IMAGE_COLUMNS, *ID_COLUMNS, *LABEL_COLUMNS}
+    scores = [(sum(plain(cell) in usual for cell in row), sum(map(bool, row))) for row in above]
+    best = [index for index, score in enumerate(scores) if score == max(scores)]
+    return best[-1] if len(above) < len(rows) else best[0]
 
 
-def _holds_paths(rows: Dataset, column: str) -> bool:
-    if getattr(rows.features[column], "dtype", None) not in ("string", "large_string"):
-        return False
-    first = next(filter(None, rows[column]), "")
-    return _plain(column) in IMAGE_COLUMNS or Path(first.strip()).suffix.lower() in SUFFIXES
+def _from_json(text: str) -> Dataset:
+    """An array of objects, or objects one after another."""
+    decoder, values, position = json.JSONDecoder(), [], 0
+    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
+        value, position = decoder.raw_decode(text, position)
+        values += value if isinstance(value, list) else [value]
+    if not all(isinstance(value, dict) for value in values):
+        raise ValueError('each row must be an object, such as {"image": "a.jpg", "label": "cat"}')
+    names = dict.fromkeys(key for record in values for key in record)
+    return Dataset.from_dict({name: _json_column([record.get(name) for record in values]) for name in names})
 
 
-def _plain(column: str) -> str:
-    return column.strip().lower().replace(" ", "_")
+def _json_column(cells: Sequence[Any]) -> list[Any]:
+    if any(isinstance(cell, list) for cell in cells):
+        return [[_text(item) for item in (cell if isinstance(cell, list) else [cell])] for cell in cells]
+    return [_text(cell) for cell in cells]
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, dict):  # as `datasets` writes an image
+        return _text(cell["path"]) if "path" in cell else json.dumps(cell)
+    if cell is None or cell != cell:  # NaN is how pandas leaves a number empty
+        return ""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def _names_an_image(row: Sequence[str]) -> bool:
+    return any(map(is_image_name, row))

@@ -6,20 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.images import UnreadableImageError, find_images
+from ..data.images import UnreadableImageError, images_in
 from .classifier import PromptClassifier
 
 
 def expand(paths: Sequence[str]) -> list[str]:
     """The paths in the order given, each folder replaced by its images."""
-    files = []
+    files: list[str] = []
     for path in paths:
-        if not Path(path).is_dir():
-            files.append(path)
-        elif found := find_images(Path(path)):
-            files += map(str, found)
-        else:
-            raise ValueError(f"The folder {path!r} holds no images.")
+        files += map(str, images_in(Path(path))) if Path(path).is_dir() else [path]
     if not any(Path(file).exists() for file in files):
         raise FileNotFoundError(f"There is no file or folder {files[0]!r}.")
     return files

@@ -1,9 +1,7 @@
 """A whole training run from a dataset's name: the steps behind `peft-empl train`."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from peft import get_peft_model
@@ -11,62 +9,15 @@ from transformers import set_seed
 
 from ..adapter import EMPLConfig
 from ..backbones.loading import DEFAULT_MODEL, load_base_model
-from ..data.digits import digit_splits
-from ..data.labelled import LabelledImages
-from ..data.splits import held_out_split, load_splits, training_split
+from ..data.sources import TrainingData
 from ..evaluation.report import report
 from ..hub.saved import SavedAdapter
 from .arguments import EMPLTrainingArguments
 from .trainer import EMPLTrainer, results_of
 
-# Encoding a large test split would take longer than the training.
-MAX_TEST_IMAGES = 2000
 FIXED_BY_THE_CONTEXT = (
     *("init_text", "prefix_text", "num_virtual_tokens", "num_prompts", "class_position", "vocab_energy"),
 )
-
-
-@dataclass
-class TrainingData:
-    name: str
-    train: LabelledImages
-    test: LabelledImages | None
-    test_split: str | None
-
-
-def read_data(
-    source: str | None,
-    args: EMPLTrainingArguments,
-    classes: Sequence[str] | None = None,
-    shots: int | None = None,
-    holdout: float | None = None,
-) -> TrainingData:
-    """Without a source, the demo's digits."""
-    splits = digit_splits() if source is None else load_splits(source)
-    name = "digits" if source is None else Path(source).resolve().stem if Path(source).exists() else source
-    train = LabelledImages.of(training_split(splits), args.label_column, args.image_column)
-    train = train.keep(classes) if classes else train
-    if classes and not train.counts.all():
-        raise ValueError(f"The class {train.classes[int(train.counts.argmin())]!r} has no training images.")
-    train = train.without_empty_classes()
-    if len(train.classes) < 2:
-        raise ValueError(f"Training needs two classes or more; the data has only {train.classes[0]!r}.")
-
-    test, test_split = None, held_out_split(splits) if len(splits) > 1 else None
-    if holdout is not None:
-        (train, test), test_split = train.hold_out(holdout, args.seed), "holdout"
-    elif test_split:
-        try:
-            test = LabelledImages.of(splits[test_split], args.label_column, args.image_column)
-            test = test.keep(train.classes, allow_new=True)
-        except ValueError as error:  # many public sets withhold their test labels
-            warnings.warn(f"The {test_split} split is not used. {error}", stacklevel=2)
-    if test and len(test) > MAX_TEST_IMAGES:
-        with warnings.catch_warnings(action="ignore"):
-            test = test.sample(max(MAX_TEST_IMAGES // len(test.classes), 1), args.seed)
-        test_split = f"{test_split} (a sample)"
-    train = train if shots is None else train.sample(shots, args.seed)
-    return TrainingData(name, train, test or None, test_split if test else None)
 
 
 def build_trainer(

@@ -15,6 +15,7 @@ from ..adapter.unseen import record_sampling_names
 from ..data.features import Encoded
 from ..data.labelled import LabelledImages
 from ..data.names import class_records
+from ..data.splits import ReadOptions
 from ..evaluation.report import report
 from ..hub.card import METRIC_TITLES, Result
 from ..hub.files import check_can_push, check_writable
@@ -65,7 +66,7 @@ class EMPLTrainer(Trainer):
         self._trained_ids = torch.empty(0, dtype=torch.int64)
 
         train_dataset, eval_dataset = (
-            None if rows is None else LabelledImages.of(rows, args.label_column, args.image_column)
+            None if rows is None else LabelledImages.of(rows, ReadOptions(args.label_column, args.image_column))
             for rows in (train_dataset, eval_dataset)
         )
         if train_dataset is not None:
@@ -184,7 +185,7 @@ class EMPLTrainer(Trainer):
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         if rows is None:
             raise ValueError("Evaluation needs an `eval_dataset`.")
-        data = LabelledImages.of(rows, self.args.label_column, self.args.image_column)
+        data = LabelledImages.of(rows, ReadOptions(self.args.label_column, self.args.image_column))
         encoded = self.encode(data)
         figures = report(self.classifier, data, encoded)
         if not torch.isin(encoded.ids, self._trained_ids).any():  # the card shows no training accuracy

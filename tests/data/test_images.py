@@ -1,8 +1,10 @@
 """What a viewer shows is what the model gets."""
 
+import struct
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms, PngImagePlugin
 from tiny import picture
 
 from peft_empl.data.images import UnreadableImageError, open_image
@@ -53,3 +55,55 @@ def test_unreadable_files_are_named(tmp_path):
     for name in ("cut.png", "text.jpg", "huge.png", "missing.png"):
         with pytest.raises(UnreadableImageError, match=name):
             open_image(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [GREY / 255 * 4095, GREY.astype(np.int32), GREY.astype(np.float32) / 3 - 80, GREY.astype(np.float32) * 100],
+    ids=["12 bits", "8 bits in 32", "decibels", "large floats"],
+)
+def test_values_on_an_undeclared_scale_get_a_warning(tmp_path, values):
+    stored = values.round().astype(np.uint16) if values.dtype == np.float64 else values
+    with pytest.warns(UserWarning, match="Some images"):
+        assert (reopened(Image.fromarray(stored), tmp_path / "a.tif") == GREY[..., None]).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dark_image_that_declares_its_depth_stays_dark(tmp_path):
+    dark, bits = Image.fromarray(np.full((2, 2), 1023, np.uint16)), PngImagePlugin.PngInfo()
+    bits.add(b"sBIT", bytes([12]))
+    assert (reopened(dark, tmp_path / "a.png", pnginfo=bits) == 64).all()
+    assert (reopened(dark, tmp_path / "a.tif", tiffinfo={281: 4095}) == 64).all()
+
+
+def test_a_missing_value_is_black(tmp_path):
+    stored = Image.fromarray(np.array([[np.nan, 1, 0.2]], np.float32))
+    assert reopened(stored, tmp_path / "a.tif")[0, :, 0].tolist() == [0, 255, 51]
+
+
+def test_a_phones_heic_is_read_upright(tmp_path):
+    upright, exif = Image.linear_gradient("L").resize((64, 128)).convert("RGB"), Image.Exif()
+    exif[0x0112] = 6
+    found = reopened(upright.transpose(Image.Transpose.ROTATE_90), tmp_path / "a.heic", exif=exif.tobytes())
+    assert (tmp_path / "a.heic").read_bytes()[4:12] == b"ftypheic"
+    assert np.abs(found.astype(int) - np.asarray(upright)).max() < 8
+
+
+def test_a_colour_profile_is_applied_once(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    found = reopened(Image.new("RGB", (2, 2), (255, 0, 0)), tmp_path / "a.png", icc_profile=swapped)
+    assert np.abs(found.astype(int) - [0, 0, 255]).max() < 3
+    assert (np.asarray(open_image(open_image(tmp_path / "a.png"))) == found).all()
+
+
+def test_a_mistyped_tag_does_not_stop_the_turn(tmp_path):
+    tags = struct.pack("<HHI4s", 274, 3, 1, b"\6\0\0\0") + struct.pack("<HHI4s", 282, 2, 3, b"72\0\0")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + b"\0\0\0\0"
+    assert reopened(Image.new("RGB", (4, 2)), tmp_path / "a.jpg", exif=exif).shape == (4, 2, 3)
+
+
+def test_a_long_strip_is_refused():
+    with pytest.raises(UnreadableImageError, match="5000000 by 1"):
+        open_image(Image.new("1", (5_000_000, 1)))

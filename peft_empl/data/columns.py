@@ -1,0 +1,76 @@
+"""Which columns of a dataset hold its images and its labels."""
+
+import re
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import datasets
+from datasets import ClassLabel, Dataset
+
+from ..messages import some
+from .files import is_image_name
+
+IMAGE_COLUMNS = (
+    *("image", "img", "path", "imagepath", "imgpath", "filename", "file", "filepath", "imagefile", "imagename"),
+)
+ID_COLUMNS = ("imageid", "imgid", "id")
+LABEL_COLUMNS = ("label", "labels", "class", "classes", "classname", "category", "target")
+FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+
+
+def plain(column: str) -> str:
+    return re.sub(r"[\s_-]", "", column.casefold())
+
+
+def image_column_of(rows: Dataset, wanted: str | None) -> str:
+    typed = [name for name, feature in rows.features.items() if _is_image_type(feature)]
+    found = typed or [name for name in rows.column_names if holds_paths(rows, name)]
+    usual = IMAGE_COLUMNS if found else IMAGE_COLUMNS + ID_COLUMNS
+    return _choose(rows, wanted, found or rows.column_names, usual, found, "image")
+
+
+def label_columns_of(rows: Dataset, wanted: str | None, image_column: str) -> list[str]:
+    """One column of labels, or a column of zeros and ones for each class."""
+    others = [name for name in rows.column_names if name != image_column and plain(name) not in ID_COLUMNS]
+    if not others and wanted is None:
+        raise ValueError(f"There is no column of labels beside {image_column!r}.")
+    typed = [name for name in others if isinstance(rows.features[name], ClassLabel)]
+    if wanted is None and not typed and not any(plain(name) in LABEL_COLUMNS for name in others):
+        flags = [name for name in others if _holds_flags(rows, name)]
+        if len(flags) > 1 and flags == others:
+            return flags
+    return [_choose(rows, wanted, others, LABEL_COLUMNS, typed or others, "label")]
+
+
+def holds_paths(rows: Dataset, column: str) -> bool:
+    if getattr(rows.features[column], "dtype", None) not in ("string", "large_string"):
+        return False
+    return any(is_image_name(cell.strip()) for cell in islice(filter(None, rows[column]), 20))
+
+
+def _is_image_type(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return "bytes" in feature
+    return isinstance(feature, datasets.Image) or getattr(feature, "dtype", None) in ("binary", "large_binary")
+
+
+def _holds_flags(rows: Dataset, column: str) -> bool:
+    return all(cell is None or str(cell).strip().lower() in ("", *FLAGS) for cell in rows[column])
+
+
+def _choose(
+    rows: Dataset, wanted: str | None, among: Sequence[str], usual: Sequence[str], likely: Sequence[str], role: str
+) -> str:
+    """The column asked for, else the one with a usual name, else the only likely one."""
+    if wanted in rows.column_names:
+        return str(wanted)
+    if wanted is not None:
+        matches = [name for name in rows.column_names if plain(name) == plain(wanted)]
+    else:
+        named = ([name for name in among if plain(name) == word] for word in usual)
+        matches = next(filter(None, named), list(likely))
+    if len(matches) == 1:
+        return matches[0]
+    problem = f"There is no column {wanted!r}" if wanted else f"Cannot tell which column holds the {role}s"
+    raise ValueError(f"{problem}; set `{role}_column` to one of {some(rows.column_names, 30)}.")

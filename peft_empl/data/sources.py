@@ -1,0 +1,130 @@
+"""From what a user names as a dataset to the rows that a run trains or tests on."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..messages import counted, some
+from .digits import digit_splits
+from .labelled import LabelledImages
+from .splits import ReadOptions, Splits, load_splits, pick_split, training_split
+
+# Encoding a large test split would take longer than the training.
+MAX_TEST_IMAGES = 2000
+HELD_OUT_SPLITS = ("test", "validation")
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    name: str
+    train: LabelledImages
+    test: LabelledImages | None
+    test_split: str | None
+
+    @property
+    def summary(self) -> str:
+        return describe({"train": self.train, **({str(self.test_split): self.test} if self.test else {})})
+
+
+def describe(splits: dict[str, LabelledImages]) -> str:
+    """The line with which a run says what it has read."""
+    sizes = [
+        f"{name}: {counted(len(data), 'image')} of {counted(int((data.counts > 0).sum()), 'class')}"
+        for name, data in splits.items()
+    ]
+    first = next(iter(splits.values()))
+    return f"Read {'; '.join(sizes)}. Classes: {some(first.classes, 5)}. Columns: {some(first.columns, 5)}."
+
+
+def read_training_rows(source: Any, options: ReadOptions, classes: Sequence[str] | None = None) -> LabelledImages:
+    if isinstance(source, LabelledImages):
+        return source.keep(classes) if classes else source
+    splits = load_splits(source, options)
+    data = LabelledImages.of(rows := training_split(splits), options)
+    _warn_of_other_splits({name: other for name, other in splits.items() if other is not rows})
+    return data.keep(classes) if classes else data
+
+
+def read_test_rows(source: Any, options: ReadOptions, split: str | None = None) -> tuple[str, LabelledImages]:
+    """The split asked for, else the first held-out one with labels, else the training rows."""
+    splits = load_splits(source, options)
+    if split is not None:
+        return split, LabelledImages.of(pick_split(splits, split), options)
+    found = _held_out(splits, options) if len(splits) > 1 else None
+    name = next(iter(splits)) if len(splits) == 1 else "train"
+    return found or (name, LabelledImages.of(training_split(splits), options))
+
+
+def read_training_data(
+    source: Any,
+    options: ReadOptions,
+    classes: Sequence[str] | None = None,
+    shots: int | None = None,
+    holdout: float | None = None,
+    seed: int = 0,
+) -> TrainingData:
+    """Without a source, the demo's digits."""
+    splits = digit_splits() if source is None else load_splits(source, options)
+    train = LabelledImages.of(rows := training_split(splits), options)
+    train = train.keep(classes) if classes else train
+    if classes and not train.counts.all():
+        raise ValueError(f"The class {train.classes[int(train.counts.argmin())]!r} has no training images.")
+    if empty := [name for name, count in zip(train.classes, train.counts, strict=True) if not count]:
+        warnings.warn(f"Classes with no training image are left out: {some(empty)}.", stacklevel=2)
+    train = train.without_empty_classes()
+    if len(train.classes) < 2:
+        raise ValueError(f"Training needs two classes or more; the data has only {train.classes[0]!r}.")
+
+    others = {name: other for name, other in splits.items() if other is not rows}
+    test, test_split = None, None
+    if holdout is not None:
+        (train, test), test_split = train.hold_out(holdout, seed), "holdout"
+    elif found := _held_out(others, options):
+        test_split, test = found[0], _of_trained_classes(*found, train)
+    _warn_of_other_splits({name: other for name, other in others.items() if name != test_split})
+    if test and len(test) > MAX_TEST_IMAGES:
+        with warnings.catch_warnings(action="ignore"):
+            test = test.sample(max(MAX_TEST_IMAGES // len(test.classes), 1), seed)
+        test_split = f"{test_split} (a sample)"
+    train = train if shots is None else train.sample(shots, seed)
+    return TrainingData(_name_of(source), train, test or None, test_split if test else None)
+
+
+def _held_out(splits: Splits, options: ReadOptions) -> tuple[str, LabelledImages] | None:
+    """Many public sets withhold their test labels. Such a split is reported, and taken out of `splits`."""
+    for name in (name for name in HELD_OUT_SPLITS if name in splits):
+        try:
+            return name, LabelledImages.of(splits[name], options)
+        except ValueError as error:
+            warnings.warn(
+                f"The {name} split ({counted(len(splits.pop(name)), 'image')}) is not used. {error}", stacklevel=2
+            )
+    return None
+
+
+def _of_trained_classes(split: str, test: LabelledImages, train: LabelledImages) -> LabelledImages:
+    wanted = set(test.find([*train.classes, *train.left_out]))
+    if strangers := [index for index, count in enumerate(test.counts) if count and index not in wanted]:
+        images, names = int(test.counts[strangers].sum()), some(test.classes[index] for index in strangers)
+        warnings.warn(
+            f"The {split} split has {counted(images, 'image')} of classes that are not trained, left out: {names}.",
+            stacklevel=2,
+        )
+    return test.keep(train.classes, allow_new=True)
+
+
+def _warn_of_other_splits(splits: Splits) -> None:
+    if splits:
+        sizes = ", ".join(f"{name!r} ({counted(len(rows), 'image')})" for name, rows in splits.items())
+        warnings.warn(f"Splits that this run does not use: {sizes}.", stacklevel=2)
+
+
+def _name_of(source: Any) -> str:
+    """For the card. A local dataset goes by its last name, so that no path is published."""
+    if not isinstance(source, str | os.PathLike):
+        return "digits" if source is None else "dataset"
+    path = Path(source).expanduser()
+    return path.resolve().stem if path.exists() else os.fspath(source)
