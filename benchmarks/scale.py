@@ -19,11 +19,11 @@ import numpy as np
 import torch
 import transformers as tf
 from peft import get_peft_model
+from peft_empl.adapter.prompts import active_adapter
+from peft_empl.adapter.unseen import bundled_nouns
 from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.unseen import bundled_nouns
 from peft_empl.backbones.loading import DEFAULT_MODEL
 from peft_empl.data.images import content_key
 from peft_empl.training.steps import bfloat16_pays

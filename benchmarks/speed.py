@@ -19,14 +19,14 @@ import datasets
 import torch
 import transformers as tf
 from peft import get_peft_model
+from peft_empl.adapter.prompts import active_adapter
+from peft_empl.adapter.sampling import sampled_energy
+from peft_empl.data.names import read_as_words
 from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.sampling import sampled_energy
 from peft_empl.backbones.loading import DEFAULT_MODEL, load_base_model, tokenize
 from peft_empl.data.labelled import LabelledImages
-from peft_empl.data.names import read_as_words
 from peft_empl.training.steps import bfloat16_pays
 
 

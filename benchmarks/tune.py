@@ -1,6 +1,6 @@
 """Compare settings on training rows only. No test split is read.
 
-    PYTHONPATH=examples python benchmarks/tune.py DATA --settings '{}' '{"empl_weight": 0.1}'
+    python benchmarks/tune.py DATA --settings '{}' '{"empl_weight": 0.1}'
 
 Each setting is a JSON object of `EMPLConfig` fields and training arguments. With `--task fit`, all classes are trained
 on 16 shots and scored on the other training rows. With `--task folds`, the first half of the classes is divided again,
@@ -13,13 +13,13 @@ from dataclasses import fields
 from functools import cache
 
 import torch
-from experiment import Experiment, Table, flags, harmonic_mean, load
-
-from peft_empl import EMPLConfig
 from peft_empl.adapter.prompts import active_adapter
 from peft_empl.adapter.unseen import bundled_nouns
-from peft_empl.backbones.loading import tokenize
 from peft_empl.data.names import read_as_words
+from runner import Runner, Table, flags, harmonic_mean, load
+
+from peft_empl import EMPLConfig
+from peft_empl.backbones.loading import tokenize
 
 parser = flags(__doc__)
 parser.add_argument("--task", choices=["fit", "folds"], default="folds")
@@ -29,13 +29,13 @@ parser.add_argument("--trained", type=int, default=3, help="classes trained in a
 parser.add_argument("--folds", type=int, default=5)
 parser.add_argument("--settings", nargs="+", default=["null", "{}"], help="null is zero-shot")
 args = parser.parse_args()
-experiment, rows = Experiment(args), load(args.dataset, "train", args.label_column)
+runner, rows = Runner(args), load(args.dataset, "train", args.label_column)
 
 
 @cache
 def text_features(*names):
-    texts = tokenize(experiment.processor.tokenizer, [f"a photo of a {read_as_words(name)}" for name in names], True)
-    return active_adapter(experiment.classifier(None).model).frozen_features(texts, ())[:, 0]
+    texts = tokenize(runner.processor.tokenizer, [f"a photo of a {read_as_words(name)}" for name in names], True)
+    return active_adapter(runner.classifier(None).model).frozen_features(texts, ())[:, 0]
 
 
 def nearest_nouns(classes, count):
@@ -52,9 +52,9 @@ def fit(data, settings, seed):
             settings["unseen_words"] = nearest_nouns(data.classes, count)
         of_config = {field.name: settings[field.name] for field in fields(EMPLConfig) if field.name in settings}
         of_trainer = {name: value for name, value in settings.items() if name not in of_config}
-        adapter = experiment.train(shots, EMPLConfig(**of_config), seed, **of_trainer)
-    rest = data.select(~torch.isin(experiment.encode(data).ids, experiment.encode(shots).ids))
-    return adapter, experiment.accuracy(adapter, rest)
+        adapter = runner.train(shots, EMPLConfig(**of_config), seed, **of_trainer)
+    rest = data.select(~torch.isin(runner.encode(data).ids, runner.encode(shots).ids))
+    return adapter, runner.accuracy(adapter, rest)
 
 
 def fold(settings, number):
@@ -62,8 +62,8 @@ def fold(settings, number):
     start = number * args.trained % len(half)
     order = half[start:] + half[:start]
     adapter, trained = fit(rows.keep(order[: args.trained]), settings, number)
-    held_out = experiment.accuracy(adapter, rows.keep(order[args.trained :]))
-    return trained, held_out, harmonic_mean(trained, held_out), experiment.accuracy(adapter, rows.keep(half))
+    held_out = runner.accuracy(adapter, rows.keep(order[args.trained :]))
+    return trained, held_out, harmonic_mean(trained, held_out), runner.accuracy(adapter, rows.keep(half))
 
 
 table = Table("settings", *(["accuracy"] if args.task == "fit" else ["trained", "held out", "HM", "together"]))

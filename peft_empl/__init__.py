@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from .adapter import EMPLConfig
     from .composition import compose
     from .inference import PromptClassifier
-    from .training import EMPLTrainer, EMPLTrainingArguments
+    from .training import EMPLTrainer, EMPLTrainingArguments, add, fit
 
-__all__ = ["EMPLConfig", "EMPLTrainer", "EMPLTrainingArguments", "PromptClassifier", "compose"]
+__all__ = ["EMPLConfig", "EMPLTrainer", "EMPLTrainingArguments", "PromptClassifier", "add", "compose", "fit"]
 
 # Imported on first use: the libraries behind them take seconds to load.
 _HOMES = {
@@ -19,7 +19,9 @@ _HOMES = {
     "EMPLTrainer": "training",
     "EMPLTrainingArguments": "training",
     "PromptClassifier": "inference",
+    "add": "training",
     "compose": "composition",
+    "fit": "training",
 }
 
 

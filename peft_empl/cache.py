@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import stat
 import uuid
+import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +18,18 @@ from torch import Tensor
 CHECKSUM_BYTES = 8
 SECTIONS = ("images", "texts", "spectra")
 
+_reported: set[Path] = set()
+
 
 def cache_root() -> Path:
     return Path(os.environ.get("PEFT_EMPL_CACHE") or Path(HF_HOME) / "peft-empl").expanduser()
 
 
 def cache_size() -> tuple[int, int]:
-    """The number of entries, and their bytes."""
-    sizes = [path.stat().st_size for name in SECTIONS for path in (cache_root() / name).rglob("*") if path.is_file()]
-    return len(sizes), sum(sizes)
+    """The number of entries, and the bytes that they and their folders take on the disk."""
+    found = [path.stat() for name in SECTIONS for path in (cache_root() / name).rglob("*")]
+    sizes = [512 * entry.st_blocks if hasattr(entry, "st_blocks") else entry.st_size for entry in found]
+    return sum(stat.S_ISREG(entry.st_mode) for entry in found), sum(sizes)
 
 
 def clear_cache() -> None:
@@ -41,12 +47,12 @@ def digest(pieces: Iterable[Tensor | bytes | str]) -> str:
             state.update(f"{piece.dtype}{tuple(piece.shape)}".encode())
             state.update(piece.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         else:
-            state.update(piece.encode() if isinstance(piece, str) else piece)
+            state.update(piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece)
     return state.hexdigest()
 
 
 class TensorCache:
-    """One file per flat tensor. A missing or damaged entry reads as None."""
+    """One file per flat tensor. A missing or damaged entry reads as None, and one that cannot be written is dropped."""
 
     def __init__(self, *folders: str) -> None:
         self.folder = cache_root().joinpath(*folders)
@@ -54,7 +60,7 @@ class TensorCache:
     def get(self, key: str) -> Tensor | None:
         try:
             content = self._path(key).read_bytes()
-        except FileNotFoundError:
+        except OSError:
             return None
         checksum, values = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
         if checksum != xxhash.xxh3_64_digest(values):
@@ -64,13 +70,18 @@ class TensorCache:
     def put(self, key: str, tensor: Tensor) -> None:
         values = tensor.detach().float().cpu().numpy().astype("<f4").tobytes()
         path = self._path(key)
-        path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{uuid.uuid4().hex}")
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(xxhash.xxh3_64_digest(values) + values)
             draft.replace(path)
+        except OSError as error:
+            if (root := cache_root()) not in _reported:
+                _reported.add(root)
+                warnings.warn(f"Cannot write to the cache {str(root)!r} ({error.strerror}); going on.", stacklevel=2)
         finally:
-            draft.unlink(missing_ok=True)
+            with suppress(OSError):
+                draft.unlink()
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / key

@@ -9,8 +9,8 @@ import zipfile
 from tiny import ROOT
 
 LAYERS = [
-    *("cache", "messages", "backbones", "objectives", "algebra", "adapter", "data", "hub"),
-    *("inference", "evaluation", "training", "composition", "cli"),
+    *("cache", "messages", "bounds", "backbones", "objectives", "algebra", "heads", "state", "methods", "adapter"),
+    *("data", "hub", "inference", "evaluation", "training", "composition", "cli"),
 ]
 
 

@@ -12,10 +12,10 @@ import torch
 import transformers as tf
 from datasets import ClassLabel, Dataset, Features, Image
 from peft import get_peft_model
+from peft_empl.adapter.unseen import bundled_nouns
 from PIL.Image import fromarray
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments
-from peft_empl.adapter.unseen import bundled_nouns
 
 ROOT = Path(__file__).parents[1]
 COLORS = {

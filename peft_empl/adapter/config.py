@@ -1,11 +1,13 @@
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from enum import Enum
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from peft import PeftConfig
 
-from .records import BaseRecord, Part
-from .validation import FORMAT_VERSION, check_config
+from ..bounds import check
+from ..state.records import FORMAT_VERSION, Records, checked_records
+from ..state.settings import Settings, checked_settings
+from ..state.state import Origin
 
 
 class EMPLType(str, Enum):  # noqa: UP042 (the same kind of enum as PEFT's own)
@@ -15,7 +17,7 @@ class EMPLType(str, Enum):  # noqa: UP042 (the same kind of enum as PEFT's own)
 
 
 @dataclass
-class EMPLConfig(PeftConfig):
+class EMPLConfig(Settings, PeftConfig):
     """The settings of a prompt adapter. A text is `[prefix_text][learned context][class name]`.
 
     `docs/api.md` explains each setting.
@@ -24,57 +26,33 @@ class EMPLConfig(PeftConfig):
         model = get_peft_model(clip, EMPLConfig.from_preset("proda", num_prompts=8))
     """
 
-    # The prompt
-    init_text: str | None = "a photo of a"
-    num_virtual_tokens: int | None = None
-    prefix_text: str | None = None
-    class_position: Literal["end", "middle", "front", "mixed"] = "end"
-    num_prompts: int = 1
-    vocab_energy: float | None = None
-    view: str = "label"
-
-    # The base learner
-    learner: Literal["coop", "proda"] = "coop"
-    prompts_per_step: int | None = 4
-    classes_per_step: int | None = 32
-    context_dropout: float = 0.0
-
-    # EMPL
-    num_unseen: int = 4
-    unseen_words: list[str] | None = None
-    excluded_words: list[str] = field(default_factory=list)
-    empl_weight: float = 0.01
-    energy_temperature: float = 1.0
-    chain_steps: int = 3
-    chain_step_size: float = 2.0
-    chain_noise: float = 1e-3
-    chain_images: int = 8
-    chain_moves: Literal["all", "unseen"] = "all"
-    second_order: bool = True
-    prediction_samples: int = 0
-
-    # Prompt Algebra's regularisers
-    regularizer: Literal["class_agnostic", "multi_view"] | None = None
-    regularizer_words: list[str] | None = None
-    regularizer_weight: float = 1.0
-    regularizer_samples: int = 4
-    pair_template: str | None = None
-
-    # Recorded by the package
+    # Recorded by the package: the saved form of what the adapter knows
     format_version: int = FORMAT_VERSION
-    base: BaseRecord | None = field(default=None, repr=False)
-    parts: list[Part] = field(default_factory=list, repr=False)
+    base: dict[str, Any] | None = field(default=None, repr=False)
+    parts: list[dict[str, Any]] = field(default_factory=list, repr=False)
     sampling_ids: list[list[int]] = field(default_factory=list, repr=False)
     separate_views: bool = False
     multi_label: bool = False
     label_threshold: float | None = None
+    recipes: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    history: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    #: For a base model whose tokenizer is not found by its name. It is not saved.
+    tokenizer: InitVar[Any] = None
 
     target_modules: ClassVar[str] = r"(.*\.)?token_embedding"
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, tokenizer: Any) -> None:
         super().__post_init__()
-        self.peft_type = EMPLType.EMPL
-        check_config(self)
+        self.peft_type, self.tokenizer = EMPLType.EMPL, tokenizer  # type: ignore[attr-defined]
+        self.checked()
+
+    def checked(self) -> tuple[Settings, Origin, Records]:
+        """The fields by their types, or an error that names the first one out of bounds."""
+        records = checked_records(vars(self))
+        if self.task_type is not None:
+            raise ValueError("`task_type` must be None: no PEFT task type describes CLIP or SigLIP.")
+        return checked_settings(vars(self)), check(Origin, vars(self)), records
 
     @classmethod
     def from_preset(cls, name: str, **changes: Any) -> "EMPLConfig":
@@ -82,12 +60,6 @@ class EMPLConfig(PeftConfig):
         if name not in PRESETS:
             raise ValueError(f"There is no preset {name!r}; choose from {', '.join(PRESETS)}.")
         return cls(**{**PRESETS[name], **changes})
-
-    @property
-    def record(self) -> BaseRecord:
-        if self.base is None:
-            raise ValueError("This config belongs to no model yet; pass it to `get_peft_model` first.")
-        return self.base
 
 
 _WITHOUT_EMPL = {"empl_weight": 0.0, "num_unseen": 0}

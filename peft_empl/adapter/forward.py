@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones import Backbone, TokenIds
+from ..methods.loss import training_step
+from ..methods.names import names_in
+from ..methods.prediction import Scoring, has_pooled_only, head_of, warn_of_ties
+from ..methods.prompts import Adapter
 from ..objectives.learners import unit
-from .loss import training_step
-from .scoring import Scorer
+from ..state.views import view_of
 
 STOCK_OUTPUTS = ("return_loss", "output_hidden_states", "output_attentions")
 TEMPLATE_TOKENS = 3
@@ -41,6 +44,7 @@ def dual_forward(
     image_embeds: Tensor | None = None,
     prompt_only: bool = False,
     loss_only: bool = False,
+    view: str | None = None,
     return_dict: bool | None = None,
     **options: Any,
 ) -> Any:
@@ -55,27 +59,34 @@ def dual_forward(
 
     if input_ids is None or (pixel_values is None and image_embeds is None):
         raise ValueError("Pass the class names as `input_ids` and the images as `pixel_values`.")
-    names = adapter.read_names(input_ids)
+    names, state = names_in(adapter, input_ids), adapter.state
+    tokens, fields = [name.token_ids for name in names], {}
     if image_embeds is None:
         assert pixel_values is not None
         resizing = {key: options[key] for key in options.keys() & {"interpolate_pos_encoding"}}
-        image_embeds = backbone.image_features(pixel_values, **resizing)
+        image_embeds, fields["vision_model_output"] = backbone.image_pass(pixel_values, state.layers.blocks, **resizing)
+    pooled_only = has_pooled_only(adapter, image_embeds)
+    if any(map(options.get, STOCK_OUTPUTS)):
+        fields = dict(stock(**inputs, return_dict=True))
 
-    fields = dict(stock(**inputs, return_dict=True)) if any(map(options.get, STOCK_OUTPUTS)) else {}
-    scorer = Scorer(adapter, names, samples=None if labels is None else 0)
+    texts = None
     if labels is None:
-        _warn_of_template(names, adapter.config)
+        _warn_of_template(adapter, tokens)
+        warn_of_ties(adapter, names)
     else:
-        step = training_step(adapter, image_embeds, names, labels)
+        step = training_step(adapter, image_embeds, tokens, labels, view)
         if loss_only:
             return {"loss": step.loss, **step.terms}
-        fields["loss"] = step.loss
-        with torch.no_grad():  # the logits are for show: a second graph would double the step's cost
-            scorer.features = scorer.features if step.features is None else step.features
+        fields["loss"], texts = step.loss, step.features
+    # With labels the logits are for show: a second graph would double the step's cost.
+    with torch.set_grad_enabled(torch.is_grad_enabled() and labels is None):
+        context = adapter.context((view or view_of(state, names)) if state.separate_views else None)
+        texts = adapter.features(tokens, context) if texts is None else texts
 
-    logits = scorer(image_embeds, prompt_only)
-    fields |= {"logits_per_image": logits, "logits_per_text": logits.T, "image_embeds": unit(image_embeds)}
-    output = backbone.output_class(**{**fields, "text_embeds": scorer.features.mean(1)})
+    scoring = Scoring(prompt_only, None if labels is None else 0, view, pooled_only, differentiable=True)
+    logits = head_of(adapter, names, scoring, texts.mean(1))(image_embeds)
+    fields |= {"logits_per_image": logits, "logits_per_text": logits.T, "text_embeds": texts.mean(1)}
+    output = backbone.output_class(**{**fields, "image_embeds": unit(image_embeds[:, : backbone.feature_size])})
     return output.to_tuple() if return_dict is False else output
 
 
@@ -94,7 +105,7 @@ def text_forward(
         output = stock(input_ids, attention_mask, position_ids, return_dict=True, **options)
         return output.to_tuple() if return_dict is False else output
 
-    names = adapter.read_names(input_ids)
+    names = [name.token_ids for name in names_in(adapter, input_ids)]
     ids, pooled = adapter.frame(names, min_length=input_ids.shape[-1])
     up_to_end = torch.arange(ids.shape[1], device=ids.device) <= pooled[:, None]
     mask = up_to_end.long() if backbone.causal and attention_mask is not None else None
@@ -102,7 +113,7 @@ def text_forward(
     if backbone.causal:  # the stock model may pool at the largest id, which an added token takes from the end token
         output.pooler_output = output.last_hidden_state[torch.arange(len(ids)), pooled]
 
-    if adapter.config.num_prompts > 1:
+    if adapter.settings.num_prompts > 1:
         # With these weights the mean points the same way as the mean of the unit features.
         lengths = backbone.features_of_pooler_output(output.pooler_output).norm(dim=-1).view(len(names), -1)
         weights = F.normalize(1 / lengths, p=1)
@@ -116,8 +127,8 @@ def _mean_over_prompts(value: Any, weights: Tensor) -> Any:
     return torch.einsum("np,np...->n...", weights.to(value.dtype), value.unflatten(0, weights.shape))
 
 
-def _warn_of_template(names: Sequence[TokenIds], config: Any) -> None:
-    trained = {tuple(record["token_ids"]) for part in config.parts for record in part["classes"]}
+def _warn_of_template(adapter: Adapter, names: Sequence[TokenIds]) -> None:
+    trained = {name.token_ids for part in adapter.state.parts for name in part.classes}
     openings = {name[:TEMPLATE_TOKENS] for name in names}
     if len(set(names)) > 1 and len(openings) == 1 and not trained.intersection(names):
         warnings.warn(

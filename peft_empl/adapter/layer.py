@@ -1,15 +1,17 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from .tensors import NAMES, Tensors
+from ..backbones.encoder import embed
+from ..state.formats import CONTEXT, DTYPES, Tensors
+
+NAMES = tuple(DTYPES)
 
 
 class EMPLLayer(nn.Module, BaseTunerLayer):
-    """The token table, extended below zero: id −1−i stands for the i-th context token."""
+    """The token table, and the tensors of each adapter on it."""
 
     adapter_layer_names = NAMES[:1]
     # Frozen parameters, not buffers: transformers' own `load_adapter` fills parameters only.
@@ -35,7 +37,7 @@ class EMPLLayer(nn.Module, BaseTunerLayer):
 
     @property
     def active(self) -> Any | None:
-        """The `Adapter` in use, if any."""
+        """The `LiveAdapter` in use, if any."""
         names = [] if self.disable_adapters else [name for name in self.active_adapters if name in self.adapters]
         if len(names) > 1:
             raise ValueError(f"Only one prompt adapter can be active; combine {names} with `add_weighted_adapter`.")
@@ -45,18 +47,19 @@ class EMPLLayer(nn.Module, BaseTunerLayer):
         return {name: getattr(self, name)[adapter_name] for name in NAMES if adapter_name in getattr(self, name)}
 
     def set_tensors(self, adapter_name: str, tensors: Tensors) -> None:
+        """Any others go. A context that is the present one stays that parameter, as an optimiser may hold it."""
+        present = self.tensors(adapter_name)
+        for name in present.keys() - tensors.keys():
+            del getattr(self, name)[adapter_name]
         for name, tensor in tensors.items():
-            trainable = name in self.adapter_layer_names
-            getattr(self, name)[adapter_name] = nn.Parameter(tensor.to(self.weight.device), requires_grad=trainable)
-
-    def embed(self, ids: Tensor, context: Tensor) -> Tensor:
-        words = self.base_layer(ids.clamp(min=0))
-        learned = F.embedding((-1 - ids).clamp(min=0), context.flatten(0, 1))
-        return torch.where(ids[..., None] < 0, learned.to(words.dtype), words)
+            if tensor is not present.get(name):
+                trainable = present[name].requires_grad if name in present else name == CONTEXT
+                copy = tensor.detach().to(self.weight.device, copy=True)
+                getattr(self, name)[adapter_name] = nn.Parameter(copy, requires_grad=trainable)
 
     def forward(self, ids: Tensor) -> Tensor:
         adapter = self.active
-        return self.base_layer(ids) if adapter is None else self.embed(ids, adapter.context())
+        return self.base_layer(ids) if adapter is None else embed(self.base_layer, adapter.context(), ids)
 
     def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
         # PEFT's version also casts to the base model's dtype, which would round the context.

@@ -1,49 +1,69 @@
-"""Class statistics of unit image features: they add across adapters, and give a linear discriminant."""
+"""Class statistics of image features. They add across adapters, and they are all that a ridge regression needs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 SCATTER_RANK = 32
-# About one new image in ten lies this far from its own class's mean, in squared distances of the usual size.
-FAR = 1.4
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class ClassStatistics:
-    """The within-class scatter is `S = factorsᵀ factors + residual · I`. Computed in float64 on the CPU."""
+    """The within-class scatter is `S = factorsᵀ factors + diag(residual)`. Computed in float64 on the CPU."""
 
-    counts: Tensor  # (classes,); zero for a class without images
+    counts: Tensor  # (classes,); zero for a class without images, and fractional for soft labels
     means: Tensor  # (classes, size)
     factors: Tensor  # (rank, size)
-    residual: float
+    residual: Tensor  # (size,)
 
     @property
-    def degrees_of_freedom(self) -> int:
-        return int(self.counts.sum() - (self.counts > 0).sum())
+    def size(self) -> int:
+        return self.means.shape[1]
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        return (self.counts - 1).clamp(min=0).sum().item()
 
     @property
     def trace(self) -> float:
-        return self.factors.square().sum().item() + self.residual * self.means.shape[1]
+        return (self.factors.square().sum() + self.residual.sum()).item()
 
     def scatter(self) -> Tensor:
-        return self.factors.T @ self.factors + self.residual * torch.eye(self.means.shape[1], dtype=torch.float64)
+        return self.factors.T @ self.factors + self.residual.diag()
+
+    def first(self, size: int) -> "ClassStatistics":
+        """The statistics of the features' first dimensions."""
+        return ClassStatistics(self.counts, self.means[:, :size], self.factors[:, :size], self.residual[:size])
 
 
-def measure(features: Tensor, labels: Tensor, num_classes: int, rows: Tensor | None = None) -> ClassStatistics:
-    """Exact statistics of raw features, or of some of their rows. They are read in chunks, never copied whole."""
-    size, rows = features.shape[1], torch.arange(len(features)) if rows is None else rows
-    counts = torch.bincount(labels[rows], minlength=num_classes).double()
-    sums = torch.zeros(num_classes, size, dtype=torch.float64)
-    moments = torch.zeros(size, size, dtype=torch.float64)
-    for chunk in rows.split(2048):
-        units = torch.nn.functional.normalize(features[chunk].double(), dim=-1)
-        sums.index_add_(0, labels[chunk], units)
-        moments += units.T @ units
-    means = sums / counts.clamp(min=1)[:, None]
-    return ClassStatistics(counts, means, *_factorise(moments - sums.T @ means, size))
+def measure(batches: Iterable[tuple[Tensor, Tensor]], num_classes: int) -> ClassStatistics:
+    """Exact statistics of batches of features and labels. A label is an index, or a weight for each class."""
+    counts, sums, rows = torch.zeros(num_classes, dtype=torch.float64), torch.zeros(()), []
+    moments, hard_labels = None, []
+    for features, labels in batches:
+        features = features.double()
+        if labels.ndim == 1:
+            counts += torch.bincount(labels, minlength=num_classes)
+            sums = sums + features.new_zeros(num_classes, features.shape[1]).index_add_(0, labels, features)
+            hard_labels.append(labels)
+        else:
+            counts += labels.sum(0)
+            sums = sums + labels.double().T @ features
+            features = features * labels.double().sum(1, keepdim=True).sqrt()
+        rows.append(features)
+        # While the images are fewer than their features, they are themselves the smaller form of the scatter.
+        if moments is not None or labels.ndim > 1 or sum(map(len, rows)) > features.shape[1]:
+            moments, rows = sum((batch.T @ batch for batch in rows), 0 if moments is None else moments), []
+
+    means = sums / counts.clamp(min=1e-12)[:, None]
+    if moments is None:
+        factors = torch.cat(rows) - means[torch.cat(hard_labels)]
+    else:
+        values, vectors = torch.linalg.eigh(moments - sums.T @ means)
+        factors = values.clamp(min=0).sqrt()[:, None] * vectors.T
+    return ClassStatistics(counts, means, factors, means.new_zeros(means.shape[1]))
 
 
 def merge(parts: Sequence[ClassStatistics], classes: Sequence[Tensor], num_classes: int) -> ClassStatistics:
@@ -51,32 +71,40 @@ def merge(parts: Sequence[ClassStatistics], classes: Sequence[Tensor], num_class
     index = torch.cat(list(classes))
     part_counts, part_means = torch.cat([part.counts for part in parts]), torch.cat([part.means for part in parts])
     counts = part_counts.new_zeros(num_classes).index_add_(0, index, part_counts)
-    sums = part_means.new_zeros(num_classes, part_means.shape[1]).index_add_(
-        0, index, part_counts[:, None] * part_means
-    )
-    means = sums / counts.clamp(min=1)[:, None]
-    between_means = part_counts.sqrt()[:, None] * (part_means - means[index])  # zero unless a class is shared
+    sums = part_means.new_zeros(num_classes, parts[0].size).index_add_(0, index, part_counts[:, None] * part_means)
+    means = sums / counts.clamp(min=1e-12)[:, None]
+    shared = (part_counts > 0) & (part_counts < counts[index])
+    between_means = (part_counts.sqrt()[:, None] * (part_means - means[index]))[shared]
     factors = torch.cat([*(part.factors for part in parts), between_means])
-    return ClassStatistics(counts, means, factors, sum(part.residual for part in parts))
+    return ClassStatistics(counts, means, factors, torch.stack([part.residual for part in parts]).sum(0))
 
 
-def truncate(statistics: ClassStatistics, rank: int = SCATTER_RANK) -> ClassStatistics:
-    """Keep the scatter's leading eigenvectors and its trace."""
-    rank = min(rank, statistics.degrees_of_freedom)
-    return ClassStatistics(statistics.counts, statistics.means, *_factorise(statistics.scatter(), rank))
+def subtract(whole: ClassStatistics, part: ClassStatistics, block_sizes: Sequence[int]) -> ClassStatistics:
+    """Undo a `merge` with exact statistics of the same classes. It is exact unless `whole` was truncated since."""
+    counts = whole.counts - part.counts
+    sums = whole.counts[:, None] * whole.means - part.counts[:, None] * part.means
+    means = sums / counts.clamp(min=1)[:, None] * (counts > 0)[:, None]
+    between_means = (counts * part.counts / whole.counts.clamp(min=1)).sqrt()[:, None] * (means - part.means)
+    removed = torch.cat([part.factors, between_means[part.counts > 0]])
+    return truncate(replace(whole, counts=counts, means=means), block_sizes, without=removed)
 
 
-def far_from_all(statistics: ClassStatistics, classes: Tensor, images: Tensor) -> Tensor:
-    """Whether each unit feature lies further from every one of these classes than their own images do."""
-    if not statistics.degrees_of_freedom:
-        raise ValueError('The answer "none of these" needs a class that was trained on two images or more.')
-    # A new image misses the measured mean by its own spread and by the mean's error.
-    usual = statistics.trace / statistics.degrees_of_freedom * (1 + 1 / statistics.counts[classes])
-    return (torch.cdist(images.cpu().double(), statistics.means[classes]).square() > FAR * usual).all(1)
+def truncate(
+    statistics: ClassStatistics, block_sizes: Sequence[int], rank: int = SCATTER_RANK, without: Tensor | None = None
+) -> ClassStatistics:
+    """Keep the scatter's leading eigenvectors, and its trace within each block of features.
 
+    The scatter of the rows of `without` is taken away first.
+    """
+    rows = statistics.factors if without is None else torch.cat([statistics.factors, without])
+    signs = torch.where(torch.arange(len(rows)) < len(statistics.factors), 1.0, -1.0).double()
+    basis, triangle = torch.linalg.qr(rows.T)
+    values, vectors = torch.linalg.eigh(triangle * signs @ triangle.T)
+    rank = min(rank, round(statistics.degrees_of_freedom), len(values))
+    values, vectors = values.flip(0).clamp(min=0), vectors.flip(1)[:, :rank]
+    level = values[rank:].sum() / max(statistics.size - rank, 1)
+    factors = (values[:rank, None] - level).clamp(min=0).sqrt() * (basis @ vectors).T
 
-def _factorise(scatter: Tensor, rank: int) -> tuple[Tensor, float]:
-    values, vectors = torch.linalg.eigh(scatter)
-    values, vectors = values.flip(0).clamp(min=0), vectors.flip(1)
-    residual = values[rank:].mean().item() if rank < len(values) else 0.0
-    return (values[:rank, None] - residual).clamp(min=0).sqrt() * vectors.T[:rank], residual
+    lost = statistics.residual + signs @ rows.square() - factors.square().sum(0)
+    residual = torch.cat([block.mean().clamp(min=0).expand(len(block)) for block in lost.split(list(block_sizes))])
+    return replace(statistics, factors=factors, residual=residual)

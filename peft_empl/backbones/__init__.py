@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from .base import Backbone, SpecialTokens, TokenIds
+from .base import Backbone, SpecialTokens, TokenId, TokenIds
 from .clip import ClipBackbone
 from .siglip import SiglipBackbone
 
@@ -25,4 +25,13 @@ def backbone_of(model: Any) -> Backbone:
     return family_of(getattr(bare, "config", None))(bare)
 
 
-__all__ = ["Backbone", "SpecialTokens", "TokenIds", "backbone_of", "family_of"]
+def check_whole(model: Any) -> None:
+    """Prompts are computed from the tower's own weights, and a base model is recognised by them."""
+    if getattr(model, "is_quantized", False) or getattr(model.config, "quantization_config", None):
+        raise ValueError("The base model is quantised; load it in float32, bfloat16 or float16.")
+    places = set(map(str, getattr(model, "hf_device_map", {}).values()))
+    if len(places) > 1 or "disk" in places or any(weight.is_meta for weight in model.parameters()):
+        raise ValueError("The base model is offloaded or spread over devices; load it whole on one device.")
+
+
+__all__ = ["Backbone", "SpecialTokens", "TokenId", "TokenIds", "backbone_of", "check_whole", "family_of"]

@@ -1,22 +1,30 @@
 """What the rest of the package needs from a model, whatever its family."""
 
+import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypedDict
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
 import torch
+import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
+TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**24)]
 TokenIds = tuple[int, ...]
 
 # Each of these computes plain softmax attention.
 PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 
 
-class SpecialTokens(TypedDict):
-    start: int | None
-    end: int
-    pad: int
+@dataclass(frozen=True)
+class SpecialTokens:
+    start: TokenId | None
+    end: TokenId
+    pad: TokenId
 
 
 class Backbone(ABC):
@@ -53,7 +61,7 @@ class Backbone(ABC):
 
     @property
     def logit_scale(self) -> float:
-        return self.model.logit_scale.detach().double().exp().item()
+        return math.exp(self.model.logit_scale.item())
 
     @property
     def is_dual(self) -> bool:
@@ -62,6 +70,11 @@ class Backbone(ABC):
     @property
     def token_embedding(self) -> Any:
         return self.text_model.embeddings.token_embedding
+
+    @property
+    def token_table(self) -> Any:
+        """The base model's own, whatever prompt adapter is on it."""
+        return getattr(self.token_embedding, "base_layer", self.token_embedding)
 
     @property
     def max_length(self) -> int:
@@ -79,14 +92,14 @@ class Backbone(ABC):
 
     def room(self, special: SpecialTokens) -> int:
         """How many tokens fit between the start and the end token."""
-        return self.max_length - 1 - (special["start"] is not None)
+        return self.max_length - 1 - (special.start is not None)
 
     def frame(self, texts: Sequence[TokenIds], special: SpecialTokens, min_length: int = 0) -> tuple[Tensor, Tensor]:
         """Add start, end and padding. Returns the ids and the position at which each row is pooled."""
-        start = [] if special["start"] is None else [special["start"]]
-        rows = [[*start, *text, special["end"]] for text in texts]
+        start = [] if special.start is None else [special.start]
+        rows = [[*start, *text, special.end] for text in texts]
         length = min(max(min_length, *map(len, rows)), self.max_length) if self.causal else self.max_length
-        ids = [row + [special["pad"]] * (length - len(row)) for row in rows]
+        ids = [row + [special.pad] * (length - len(row)) for row in rows]
         pooled = [len(row) - 1 if self.causal else length - 1 for row in rows]
         return torch.tensor(ids, device=self.device), torch.tensor(pooled, device=self.device)
 
@@ -94,21 +107,39 @@ class Backbone(ABC):
         """The tokens of each row without start, end and padding."""
         texts = []
         for row in input_ids.reshape(-1, input_ids.shape[-1]).tolist():
-            while len(row) > 1 and row[0] == special["pad"] != special["end"]:  # padded on the left
+            while len(row) > 1 and row[0] == special.pad != special.end:  # padded on the left
                 row = row[1:]
-            row = row[1:] if row[0] == special["start"] else row
-            texts.append(tuple(row[: row.index(special["end"])] if special["end"] in row else row))
+            row = row[1:] if row[0] == special.start else row
+            texts.append(tuple(row[: row.index(special.end)] if special.end in row else row))
         return texts
 
-    def image_features(self, pixel_values: Tensor, **options: Any) -> Tensor:
-        """Raw features: not scaled to unit length."""
-        pixel_values = pixel_values.to(self.device, self.model.vision_model.dtype)
-        return self.model.get_image_features(pixel_values=pixel_values, **options).pooler_output
+    def image_features(self, pixel_values: Tensor, blocks: Sequence[int] = (), **options: Any) -> Tensor:
+        return self.image_pass(pixel_values, blocks, **options)[0]
+
+    def image_pass(self, pixel_values: Tensor, blocks: Sequence[int], **options: Any) -> tuple[Tensor, Any]:
+        """Raw features and the tower's output. The pooled feature comes first, then the mean token of each block."""
+        means, caller = [], threading.get_ident()
+
+        def keep_mean(_: nn.Module, __: Any, tokens: Tensor) -> None:
+            if threading.get_ident() == caller:  # a server's threads share the model
+                means.append(F.layer_norm(tokens.float(), tokens.shape[-1:]).mean(1))
+
+        with ExitStack() as hooks:
+            for block in blocks:
+                hooks.enter_context(self.model.vision_model.encoder.layers[block - 1].register_forward_hook(keep_mean))
+            pixel_values = pixel_values.to(self.device, self.model.vision_model.dtype)
+            output = self.model.vision_model(pixel_values=pixel_values, return_dict=True, **options)
+        return torch.cat([self.project_image(output.pooler_output), *means], 1), output
+
+    def project_image(self, pooled: Tensor) -> Tensor:
+        return pooled
 
     def vision_modules(self) -> list[nn.Module]:
         """Every module that an image feature depends on."""
         return [self.model.vision_model]
 
     def text_modules(self) -> list[nn.Module]:
-        """Every module that a text feature depends on."""
-        return [self.text_model]
+        """Every module of the base model that a text feature depends on."""
+        embeddings = self.text_model.embeddings
+        others = [module for module in self.text_model.children() if module is not embeddings]
+        return [self.token_table, embeddings.position_embedding, *others]

@@ -23,7 +23,7 @@ class ClipBackbone(Backbone):
             start, end, pad = config.vocab_size - 2, config.vocab_size - 1, None
         else:
             start, end, pad = config.bos_token_id, config.eos_token_id, config.pad_token_id
-        return {"start": start, "end": end, "pad": end if pad is None else pad}
+        return SpecialTokens(start, end, end if pad is None else pad)
 
     def project(self, pooled: Tensor) -> Tensor:
         # A bare CLIPTextModel has no projection.
@@ -40,8 +40,11 @@ class ClipBackbone(Backbone):
     def feature_size(self) -> int:
         return self.model.config.projection_dim
 
+    def project_image(self, pooled: Tensor) -> Tensor:
+        return self.model.visual_projection(pooled)
+
     def vision_modules(self) -> list[nn.Module]:
         return [self.model.vision_model, self.model.visual_projection]
 
     def text_modules(self) -> list[nn.Module]:
-        return [self.text_model, self.model.text_projection]
+        return super().text_modules() + ([self.model.text_projection] if hasattr(self.model, "text_projection") else [])

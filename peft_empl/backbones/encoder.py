@@ -7,7 +7,7 @@ The tower's own linear layers and norms are called, so an adapter on them, such 
 here; a tower with any other kind runs its stock `forward` instead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .base import Backbone
+from .base import Backbone, SpecialTokens, TokenIds
 
 Embed = Callable[[Tensor], Tensor]
 
@@ -32,6 +32,13 @@ class TextState(NamedTuple):
     visible: Tensor  # (texts, length): the other positions that the pooled one attends to
 
 
+def embed(table: Embed, context: Tensor, ids: Tensor) -> Tensor:
+    """The token table, extended below zero: id −1−i stands for the i-th context token."""
+    words = table(ids.clamp(min=0))
+    learned = torch.nn.functional.embedding((-1 - ids).clamp(min=0), context.flatten(0, 1))
+    return torch.where(ids[..., None] < 0, learned.to(words.dtype), words)
+
+
 def encode(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> Tensor:
     """Raw features, (texts, feature size), of framed token ids."""
 
@@ -41,6 +48,15 @@ def encode(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> Ten
         return (last_layer(backbone, _early_layers(backbone, ids, pooled, embed)),)
 
     return _in_chunks(features, backbone, ids, pooled)[0]
+
+
+@torch.no_grad()
+def frozen_features(backbone: Backbone, texts: Sequence[TokenIds], special: SpecialTokens) -> Tensor:
+    """The base model's own unit features, (texts, size), whatever prompt adapter is on it."""
+    ids, pooled = backbone.frame([text[: backbone.room(special)] for text in texts], special)
+    with torch.autocast(backbone.device.type, enabled=False):
+        features = encode(backbone, ids, pooled, backbone.token_table)
+    return torch.nn.functional.normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
 
 
 def encode_state(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> TextState:

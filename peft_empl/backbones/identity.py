@@ -8,20 +8,24 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from ..cache import digest
+from .base import Backbone
 
 # A probe's numbers have unit variance. Rounding the weights to bfloat16 moves them by about 0.002.
 PROBE_TOLERANCE = 0.03
+RESPONSE_SIZE = 64
+# Half precision keeps the cosine between responses above 0.999.
+RESPONSE_COSINE = 0.995
 
 
 @torch.no_grad()
-def probe(tower: Any) -> list[float]:
+def probe(tower: Any) -> tuple[float, ...]:
     """A few projections of a tower's weights. Unlike a hash, they survive another dtype and added tokens."""
     numbers = []
     for layer in (tower.encoder.layers[0], tower.encoder.layers[-1]):
         weights = layer.mlp.fc2.weight.flatten()[:65536].cpu().double()
         waves = torch.outer(torch.tensor([1.0, 2.0, 3.0]), torch.arange(len(weights))).double().cos()
         numbers += (waves @ weights * 2**0.5 / weights.norm()).tolist()
-    return [round(number, 4) for number in numbers]
+    return tuple(round(number, 4) for number in numbers)
 
 
 def probes_agree(first: Sequence[float] | None, second: Sequence[float] | None) -> bool:
@@ -29,6 +33,20 @@ def probes_agree(first: Sequence[float] | None, second: Sequence[float] | None) 
     if first is None or second is None:
         return True
     return len(first) == len(second) and all(abs(a - b) <= PROBE_TOLERANCE for a, b in zip(first, second, strict=True))
+
+
+@torch.no_grad()
+def response(backbone: Backbone) -> tuple[float, ...]:
+    """Part of the vision tower's feature of a fixed pattern of waves. Unlike a probe, it notices a LoRA."""
+    ramp = torch.linspace(0, 6, backbone.model.config.vision_config.image_size)
+    waves = torch.stack([(ramp[:, None] * tone).sin() * (ramp * (4 - tone)).cos() for tone in (1, 2, 3)])
+    with torch.autocast(backbone.device.type, enabled=False):
+        feature = backbone.image_features(waves[None])[0, :RESPONSE_SIZE].float()
+    return tuple(round(number, 4) for number in (feature / feature.norm()).tolist())
+
+
+def responses_agree(first: Sequence[float], second: Sequence[float]) -> bool:
+    return len(first) == len(second) and sum(a * b for a, b in zip(first, second, strict=True)) >= RESPONSE_COSINE
 
 
 def fingerprint(modules: Iterable[nn.Module]) -> str:
@@ -39,13 +57,13 @@ def fingerprint(modules: Iterable[nn.Module]) -> str:
     return digest(pieces)
 
 
-def revision_stamp(modules: Iterable[nn.Module]) -> list[object]:
+def revision_stamp(modules: Iterable[nn.Module]) -> tuple[object, ...]:
     """As `fingerprint`, but cheap enough for every call, and comparable within one process only."""
     stamp: list[object] = []
     for module in modules:
         stamp += [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in module.parameters()]
         stamp.append(_adapter_switches(module))
-    return stamp
+    return tuple(stamp)
 
 
 def _adapter_switches(module: nn.Module) -> str:

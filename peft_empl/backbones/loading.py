@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoProcessor, AutoTokenizer
 from . import TokenIds, family_of
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
+ZERO_SHOT_TEXT = "a photo of a"
 
 
 def load_base_model(
@@ -21,10 +22,7 @@ def load_base_model(
     """A dual model, in float32 on the best device unless told otherwise, and its processor."""
     # An adapter records this name, and must find the folder from anywhere.
     name = str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
-    try:
-        device = torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
-    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built for CUDA
-        raise ValueError(f"Cannot use the device {str(device)!r}: {_first_line(error)}") from error
+    device = pick_device(device)
     source = {"revision": revision, "trust_remote_code": False}
     try:
         config = AutoConfig.from_pretrained(name, **source)
@@ -36,6 +34,13 @@ def load_base_model(
     processor = AutoProcessor.from_pretrained(name, **source)
     model = AutoModel.from_pretrained(name, config=config, dtype=dtype or torch.float32, **source)
     return model.to(device).requires_grad_(False), processor
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
+    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built for CUDA
+        raise ValueError(f"Cannot use the device {str(device)!r}: {_first_line(error)}") from error
 
 
 def find_tokenizer(name: str | None, revision: str | None = None) -> Any | None:

@@ -5,6 +5,9 @@ from transformers.models.siglip.modeling_siglip import SiglipAttention, SiglipOu
 
 from .base import Backbone, SpecialTokens
 
+# Its config gives a padding token that its tokenizer does not use.
+SIGLIP_2_VOCABULARY = 256_000
+
 
 class SiglipBackbone(Backbone):
     """SigLIP, and the fixed-resolution checkpoints of SigLIP 2. The text tower must see every position, unmasked."""
@@ -16,10 +19,12 @@ class SiglipBackbone(Backbone):
 
     def special_tokens(self, tokenizer: Any | None) -> SpecialTokens:
         if tokenizer is not None:
-            return {"start": None, "end": tokenizer.eos_token_id, "pad": tokenizer.pad_token_id}
+            return SpecialTokens(None, tokenizer.eos_token_id, tokenizer.pad_token_id)
         # The config's `eos_token_id` is CLIP's. SigLIP ends a text with its padding token.
+        if self.text_model.config.vocab_size >= SIGLIP_2_VOCABULARY:
+            raise ValueError("SigLIP 2 needs its tokenizer, for the padding: pass `EMPLConfig(tokenizer=...)`.")
         pad = self.text_model.config.pad_token_id
-        return {"start": None, "end": pad, "pad": pad}
+        return SpecialTokens(None, pad, pad)
 
     def project(self, pooled: Tensor) -> Tensor:
         return self.text_model.head(pooled)

@@ -5,8 +5,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
+from ..messages import printable
 from . import add, cache, compose, evaluate, inspect, predict, train
 
 COMMANDS = {
@@ -16,7 +18,7 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see `{self.prog} --help`)\n")
+        self.exit(2, f"error: {printable(message)} (see `{self.prog} --help`)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = partial(_show_warning, set())
         _quieten_libraries()
         try:
             return COMMANDS[args.command].run(args) or 0
@@ -51,9 +53,11 @@ def _quieten_libraries() -> None:
     transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"warning: {_one_line(message)}", file=sys.stderr)
+def _show_warning(shown: set[str], message: Any, *_: Any, **__: Any) -> None:
+    if (line := _one_line(message)) not in shown:
+        shown.add(line)
+        print(f"warning: {line}", file=sys.stderr)
 
 
 def _one_line(message: Any) -> str:
-    return " ".join(line.strip() for line in str(message).splitlines() if line.strip())
+    return printable(" ".join(line.strip() for line in str(message).splitlines() if line.strip()))

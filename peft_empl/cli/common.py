@@ -1,22 +1,31 @@
 """Flags and printing that several subcommands share."""
 
 import argparse
+import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from ..messages import printable
+
 DTYPES = ["float32", "bfloat16", "float16"]
+DATA_FLAGS = ("label_column", "image_column", "image_dir", "label_separator", "dataset_config", "classes")
 METRICS = {"accuracy": "accuracy", "map": "mAP", "f1_at_3": "F1 at 3", "consistency_rate": "consistency rate"}
 
 
-def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("adapter", help="a folder, a Hub id, or ID@REVISION")
+def add_adapter_flags(parser: argparse.ArgumentParser, or_model: bool = True) -> None:
+    kinds = "of an adapter, or of a base model" if or_model else "of an adapter"
+    parser.add_argument("adapter", help=f"the folder, Hub id or ID@REVISION {kinds}")
     add_base_model_flags(parser)
 
 
 def add_base_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base_model", help="a copy of the adapter's base model, if it has moved")
+    add_device_flags(parser)
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: a GPU if there is one")
     parser.add_argument("--dtype", choices=DTYPES, help="of the base model (default: float32)")
 
@@ -34,6 +43,7 @@ def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
 def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt_only", action="store_true", help="ignore the class statistics")
     parser.add_argument("--samples", type=int, help="sampled prediction with this many prompts (the paper has 8)")
+    parser.add_argument("--view", help="of a product: choose among this view's classes alone")
     parser.add_argument("--json", action="store_true")
 
 
@@ -55,6 +65,18 @@ def read_options(args: argparse.Namespace) -> Any:
     return ReadOptions(**{field.name: getattr(args, field.name) for field in fields(ReadOptions)})
 
 
+def scoring_of(args: argparse.Namespace) -> Any:
+    from ..methods.prediction import Scoring
+
+    return Scoring(args.prompt_only, args.samples, args.view)
+
+
+def warn_of_ignored(args: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if getattr(args, name) is not None:
+            warnings.warn(f"`--{name}` is ignored {reason}.", stacklevel=1)
+
+
 def open_classifier(args: argparse.Namespace) -> Any:
     from ..inference import PromptClassifier
 
@@ -67,23 +89,28 @@ def check_destination(args: argparse.Namespace) -> None:
     check_writable(args.output_dir)
     if args.push_to_hub:
         check_can_push(_hub_id(args), None)
+    else:
+        warn_of_ignored(args, ["hub_model_id", "hub_private_repo"], "without `--push_to_hub`")
 
 
 def publish(adapter: Any, args: argparse.Namespace) -> None:
     adapter.save_pretrained(args.output_dir)
-    print(f"The adapter is in {args.output_dir}", flush=True)
+    print(f"The adapter is in {printable(args.output_dir)}", flush=True)
     if args.push_to_hub:
         print(f"Pushed to {adapter.push_to_hub(_hub_id(args), args.hub_private_repo).repo_url}")
 
 
-def print_figures(figures: dict[str, Any], title: str) -> None:
-    rows = [[title, "zero-shot", "tuned"]]
+def print_figures(figures: dict[str, Any], title: str, results: Sequence[Any] = ()) -> None:
+    intervals = {one.metric: f"{100 * one.figure.low:.0f} to {100 * one.figure.high:.0f}" for one in results}
+    rows = [[title, "zero-shot", "tuned", "95% interval" if intervals else ""]]
     for metric, name in METRICS.items():
         if figures.get(metric) is not None:
             name = "top label is right" if metric == "accuracy" and "map" in figures else name
-            rows.append([name, percent(figures[f"zero_shot_{metric}"]), percent(figures[metric])])
+            rows.append(
+                [name, percent(figures[f"zero_shot_{metric}"]), percent(figures[metric]), intervals.get(metric, "")]
+            )
     if "prompt_only_accuracy" in figures:
-        rows.append(["with the prompt alone", "", percent(figures["prompt_only_accuracy"])])
+        rows.append(["with the prompt alone", "", percent(figures["prompt_only_accuracy"]), ""])
     print_table(rows)
 
 
@@ -92,9 +119,10 @@ def percent(value: float | None) -> str:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *rest in rows:
-        print("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
+        print("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip())
 
 
 def _hub_id(args: argparse.Namespace) -> str:

@@ -1,8 +1,11 @@
 """Combine adapters, without their images."""
 
 import argparse
+from collections.abc import Sequence
+from typing import Any
 
 from .common import (
+    DATA_FLAGS,
     add_base_model_flags,
     add_data_flags,
     add_hub_flags,
@@ -10,6 +13,7 @@ from .common import (
     print_table,
     publish,
     read_options,
+    warn_of_ignored,
 )
 
 
@@ -29,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--remove", nargs="+", default=[], metavar="PART", help="parts to take out, as `inspect` names them"
     )
     parser.add_argument("--pair_template", help="the text of a pair of views, such as '{color} coloured {object}'")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, help="of the draws (default: 0)")
     add_hub_flags(parser)
     add_data_flags(parser, required=False)
     add_base_model_flags(parser)
@@ -42,22 +46,26 @@ def run(args: argparse.Namespace) -> None:
     check_destination(args)
     if args.weights and "auto" in args.weights and len(args.weights) > 1:
         raise ValueError("`--weights auto` takes no numbers.")
+    if args.dataset is None:
+        warn_of_ignored(args, DATA_FLAGS, "without `--dataset`")
+    if args.method != "replay" and args.weights != ["auto"]:
+        warn_of_ignored(args, ["base_model", "device", "dtype", "seed"], "here: this composition runs no model")
     data = args.dataset and read_training_rows(args.dataset, read_options(args), args.classes)
     composite = compose(
         args.adapters,
         "auto" if args.weights == ["auto"] else args.weights,
         args.method,
         dataset=data,
-        **{name: getattr(args, name) for name in ("remove", "pair_template", "base_model", "device", "dtype", "seed")},
+        **{name: getattr(args, name) for name in ("remove", "pair_template", "base_model", "device", "dtype")},
+        seed=args.seed or 0,
     )
-    print_parts(composite.config.parts)
+    print_parts(composite.state.parts)
     publish(composite, args)
 
 
-def print_parts(parts: list) -> None:
-    rows = [
-        [part["name"] or "(itself)", f"{part['weight']:.3f}", part["view"], str(len(part["classes"]))] for part in parts
-    ]
-    counts = [str(sum(part["statistics"]["counts"])) if part["statistics"] else "none" for part in parts]
-    header = ["part", "weight", "view", "classes", "images in statistics"]
-    print_table([header, *([*row, count] for row, count in zip(rows, counts, strict=True))])
+def print_parts(parts: Sequence[Any]) -> None:
+    rows = [["part", "weight", "view", "classes", "images in statistics"]]
+    for part in parts:
+        images = "soft labels" if part.is_pool else str(len(part.evidence.image_ids)) if part.evidence else "none"
+        rows.append([part.name or "(itself)", f"{part.weight:.3f}", part.view, str(len(part.classes)), images])
+    print_table(rows)

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import warnings
+import sys
 
 from .common import (
     add_adapter_flags,
@@ -14,6 +14,7 @@ from .common import (
     print_figures,
     print_table,
     read_options,
+    scoring_of,
 )
 
 
@@ -22,32 +23,42 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_data_flags(parser, required=True)
     parser.add_argument("--split", help="default: test, else validation, else the only one")
     add_scoring_flags(parser)
+    parser.add_argument("--mistakes", action="store_true", help="list the images that the adapter gets wrong")
     parser.add_argument("--plot", type=picture_path, metavar="PNG", help="draw the confusion matrix")
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.sources import read_test_rows
-    from ..evaluation.report import report
+    from ..evaluation.testing import Test
 
-    split, data = read_test_rows(args.dataset, read_options(args), args.split)
-    data = data.keep(args.classes) if args.classes else data
-    if args.plot and data.multi_label:
+    scoring = scoring_of(args)
+    test = Test(open_classifier(args), args.dataset, read_options(args), args.split, args.classes, scoring)
+    if args.plot and test.rows.multi_label:
         raise ValueError("A confusion matrix needs one label an image.")
-    if split == "train" and not args.split:
-        warnings.warn(
-            "The data has no test split. If the adapter trained on it, this is training accuracy.", stacklevel=1
-        )
-    figures = report(open_classifier(args), data, prompt_only=args.prompt_only, samples=args.samples)
+    print(test.summary, file=sys.stderr)
+    figures, results = test.run(args.mistakes)
 
     if args.json:
-        print(json.dumps({"split": split, **figures}))
+        print(json.dumps(figures))
     else:
-        print_figures(figures, f"{split}, {len(data)} images")
+        print_figures(figures, f"{test.split}, {figures['images']} images", results)
+        for view, of_view in figures.get("views", {}).items():
+            print()
+            print_figures(of_view, f"{view} alone")
         print()
         before, after = figures["zero_shot_per_class"], figures["per_class"]
-        header = ["average precision" if data.multi_label else "accuracy by class", "zero-shot", "tuned"]
-        print_table([header, *([name, percent(before[name]), percent(after[name])] for name in data.classes)])
+        header = ["average precision" if test.rows.multi_label else "accuracy by class", "zero-shot", "tuned"]
+        print_table(
+            [
+                header,
+                *([name, percent(before[name]), percent(value)] for name, value in after.items() if value is not None),
+            ]
+        )
+        if figures.get("mistakes"):
+            print()
+            print_table(
+                [["wrong", "label", "predicted"], *(list(map(str, one.values())) for one in figures["mistakes"])]
+            )
     if args.plot:
         from ..evaluation.plots import confusion_plot
 
-        confusion_plot(figures["confusion"], data.classes).savefig(args.plot)
+        confusion_plot(figures["confusion"], list(figures["per_class"])).savefig(args.plot)

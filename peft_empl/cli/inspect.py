@@ -2,31 +2,37 @@
 
 import argparse
 
+from ..messages import printable
 from .common import add_adapter_flags, open_classifier
 from .compose import print_parts
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_adapter_flags(parser)
+    add_adapter_flags(parser, or_model=False)
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..adapter.records import classes_by_view
     from ..hub.card import settings_of
     from ..hub.saved import SavedAdapter
     from ..inference.inspecting import nearest_words
 
-    config = SavedAdapter.load(args.adapter).config
-    print(f"base model: {config.base_model_name_or_path}\nformat_version: {config.format_version}")
-    for name, value in settings_of(config).items():
+    saved = SavedAdapter.load(args.adapter)
+    state = saved.state
+    print(f"base model: {printable(state.origin.base_model_name_or_path)}")
+    print(f"format_version: {saved.config.format_version}")
+    for name, value in settings_of(state).items():
         print(f"{name}: {value!r:.200}")
-    for view, records in classes_by_view(config.parts).items():
-        print(f"\nclasses of {view}: {', '.join(record['label'] for record in records) or 'none'}")
+    for view, classes in state.views.items():
+        print("\n" + printable(f"classes of {view}: {', '.join(name.label for name in classes.names) or 'none'}"))
+        if recipe := state.recipes.get(view):
+            print(
+                f"weights of the text and of the statistics: {recipe.prompt_weight:.3g}, {recipe.statistics_weight:.3g}"
+            )
     print()
-    print_parts(config.parts)
+    print_parts(state.parts)
 
     classifier = open_classifier(args)
-    for number, prompt in enumerate(nearest_words(classifier.model, classifier.processor.tokenizer), 1):
+    for number, prompt in enumerate(nearest_words(classifier.adapter, classifier.processor.tokenizer), 1):
         print(f"\nwords nearest to each token of prompt {number}")
         for position, words in enumerate(prompt, 1):
-            print(f"{position:3}  {'  '.join(words)}")
+            print(f"{position:3}  {printable('  '.join(words))}")

@@ -4,7 +4,8 @@ import argparse
 import json
 import sys
 
-from .common import add_adapter_flags, add_scoring_flags, open_classifier, percent
+from ..messages import printable
+from .common import add_adapter_flags, add_scoring_flags, open_classifier, percent, scoring_of
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,16 +19,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ..inference.files import expand, predict_files
 
-    files, failed = expand(args.images), False
-    options = {"prompt_only": args.prompt_only, "samples": args.samples, "allow_none": args.allow_none}
-    for answer in predict_files(open_classifier(args), files, args.classes, **options):
+    files, scoring, failed = expand(args.images), scoring_of(args), False
+    for answer in predict_files(open_classifier(args), files, args.classes, scoring, args.allow_none):
         if isinstance(answer, Exception):
-            print(f"error: {answer}", file=sys.stderr)
+            print(f"error: {printable(answer)}", file=sys.stderr)
             failed = True
         elif args.json:
             print(json.dumps(answer), flush=True)
         else:
             labels = answer.get("labels", [answer["label"]])
             shown = [f"{label} ({percent(answer['scores'][label])})" for label in labels if label is not None]
-            print(f"{answer['image']}\t{', '.join(shown) or '(none of these)'}", flush=True)
+            print(f"{printable(answer['image'])}\t{printable(', '.join(shown)) or '(none of these)'}", flush=True)
     return int(failed)

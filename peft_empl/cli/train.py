@@ -4,15 +4,15 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ..messages import printable
 from .common import (
-    DTYPES,
     add_data_flags,
+    add_device_flags,
     add_hub_flags,
     check_destination,
     picture_path,
     print_figures,
     publish,
-    read_options,
 )
 
 
@@ -35,7 +35,6 @@ SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["chain_moves", "regularizer", "pair_template"], str),
     **dict.fromkeys(["unseen_words", "regularizer_words"], _words),
 }
-ARGUMENTS = ("seed", "max_steps", "learning_rate", "save_steps", "label_column", "image_column", "class_statistics")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -46,9 +45,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--from", dest="start_from", metavar="ADAPTER", help="continue from this adapter")
     parser.add_argument("--preset", help="a published recipe: coop, proda, empl-paper or algebra-paper")
-    parser.add_argument("--max_steps", type=int)
+    parser.add_argument(
+        "--max_steps", type=int, help="0 takes no gradient step (default: 8 to 30, by the images a class)"
+    )
     parser.add_argument("--learning_rate", type=float)
-    parser.add_argument("--dtype", choices=DTYPES, help="of the base model (default: float32)")
+    add_device_flags(parser)
     parser.add_argument(
         "--no_class_statistics", dest="class_statistics", action="store_false", help="keep a bare prompt"
     )
@@ -67,21 +68,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..composition.composing import compose, source_of
-    from ..data.sources import read_training_data
-    from ..evaluation.plots import curves_plot
-    from ..training import EMPLTrainingArguments
-    from ..training.job import build_trainer, measure
-
-    def given(*names: str) -> dict[str, Any]:
-        return {name: value for name in names if (value := getattr(args, name)) is not None}
+    from ..training.job import Job, Options
 
     check_destination(args)
-    options = given(*ARGUMENTS) | ({"save_strategy": "steps", "save_total_limit": 2} if args.save_steps else {})
-    arguments = EMPLTrainingArguments.from_preset(args.preset or "coop", args.output_dir, **options)
-    data = read_training_data(args.dataset, read_options(args), args.classes, args.shots, args.holdout, args.seed)
+    if args.plot and args.max_steps == 0:
+        raise ValueError("`--plot` draws the steps, and `--max_steps 0` takes none.")
     others = [source_of(adapter) for adapter in args.compose_with or []]
-    settings = given(*SETTINGS, "second_order")
-    trainer = build_trainer(data, arguments, settings, args.preset, args.model, args.start_from, args.dtype)
+    job = Job(
+        args.dataset,
+        args.output_dir,
+        Options.of({name: value for name, value in vars(args).items() if value is not None}),
+    )
+    trainer = job.trainer
 
     def composite() -> Any:
         return compose([source_of(trainer.saved_adapter(), Path(args.output_dir).resolve().name), *others])
@@ -89,17 +87,20 @@ def run(args: argparse.Namespace) -> None:
     if others:
         composite()  # parts that do not fit should say so before the training, not after
     part_dir = str(Path(args.output_dir, "part")) if others else args.output_dir
-    trainer.train(resume_from_checkpoint=args.resume)
+    job.train()
     trainer.save_model(part_dir)  # an unreadable test image must not cost the adapter
-    figures = measure(trainer, data)
+    outcome = job.measure()
     if not trainer.is_world_process_zero():
         return
 
-    rows = f"{data.test_split}, {figures['images']} images" if data.test else "training images (not a test)"
-    print_figures(figures, rows)
+    print_figures(outcome.figures, outcome.title, outcome.results)
+    if outcome.is_estimate:
+        print("Each image was scored without itself and its near copies, by the statistics and the untuned text.")
     if others:
         trainer.save_model(part_dir)
-        print(f"These figures are of the part alone, which is in {part_dir}")
+        print(f"These figures are of the part alone, which is in {printable(part_dir)}")
     publish(composite() if others else trainer.saved_adapter(), args)
     if args.plot:
+        from ..evaluation.plots import curves_plot
+
         curves_plot(trainer.state.log_history).savefig(args.plot)

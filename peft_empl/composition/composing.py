@@ -1,14 +1,17 @@
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ..adapter.combining import Source, check_same_base, check_weights, combine, without_parts
 from ..hub.saved import SavedAdapter
+from ..inference import PromptClassifier
+from ..state.combining import Source, check_same_base, check_weights, combine, without_parts
+from ..state.state import AdapterState
 
 METHODS = ("statistics", "linear", "replay")
 
-Adapter = str | os.PathLike[str] | SavedAdapter | Source
+Adapter = str | os.PathLike[str] | SavedAdapter | PromptClassifier | Source
 
 
 def compose(
@@ -24,7 +27,7 @@ def compose(
     dtype: Any = None,
     seed: int = 0,
 ) -> SavedAdapter:
-    """Combine adapters without their images. Each is a folder, a Hub id, `id@revision` or an earlier result.
+    """Combine adapters without their images: each a folder, a Hub id, `id@revision`, a classifier or an earlier result.
 
         compose(["out/animals", "user/vehicles"]).save_pretrained("both")
 
@@ -49,12 +52,11 @@ def compose(
     check_weights(sources, numbers)
     check_same_base(sources)
 
-    def merged(method: str) -> SavedAdapter:
-        config, tensors = combine(sources, numbers, method, pair_template)
-        return SavedAdapter(*without_parts(Source("", config, tensors), remove)[1:], recipe={"method": method})
+    def merged(method: str) -> AdapterState:
+        return without_parts(combine(sources, numbers, method, pair_template), remove)
 
     if method != "replay" and not automatic:
-        return merged(method)
+        return SavedAdapter.of(merged(method))
 
     from . import replay  # it imports the Trainer, which takes longer than the rest of a composition
 
@@ -63,23 +65,22 @@ def compose(
             raise ValueError("Replay fits the context itself, so it has no use for automatic weights.")
         sources = replay.with_one_shape(sources)
     composite = merged("statistics")
-    base, processor = composite.load_base_model(base_model, device, dtype)
+    base, processor = SavedAdapter.of(composite).load_base_model(base_model, device, dtype)
     if method == "replay":
-        return replay.fit_context(composite, base, processor, seed)
+        return SavedAdapter.of(replay.fit_context(composite, base, processor, seed))
 
-    composite.config.separate_views &= method == "statistics"
-    fitted = replay.fit_weights(composite, base, processor, dataset, seed)
-    for part, weight in zip(composite.config.parts, fitted, strict=True):
-        part["weight"] = weight
-    config, tensors = combine([Source("", composite.config, composite.tensors)], None, method)
-    return SavedAdapter(config, tensors, recipe={"method": method, "weights": "auto"})
+    composite = replace(composite, separate_views=composite.separate_views and method == "statistics")
+    fitted = replay.fit_weights(replay.on_base(composite, base, processor), processor, dataset, seed)
+    parts = [replace(part, weight=weight) for part, weight in zip(composite.parts, fitted, strict=True)]
+    composite = combine([Source("", composite.with_parts(parts))], None, method)
+    return SavedAdapter.of(replace(composite, history={"method": method, "weights": "auto"}))
 
 
 def source_of(adapter: Adapter, name: str = "part") -> Source:
     """`name` is for an adapter in memory. A folder goes by its last name, so that no local path is published."""
     if isinstance(adapter, Source):
         return adapter
-    if isinstance(adapter, SavedAdapter):
-        return Source(name, adapter.config, adapter.tensors)
-    saved, folder = SavedAdapter.load(adapter), Path(adapter).expanduser()
-    return Source(folder.resolve().name if folder.is_dir() else os.fspath(adapter), saved.config, saved.tensors)
+    if isinstance(adapter, SavedAdapter | PromptClassifier):
+        return Source(name, (adapter if isinstance(adapter, SavedAdapter) else adapter.saved()).state)
+    folder = Path(adapter).expanduser()
+    return Source(folder.resolve().name if folder.is_dir() else os.fspath(adapter), SavedAdapter.load(adapter).state)

@@ -14,6 +14,8 @@ from .files import is_image_name
 IMAGE_COLUMNS = (
     *("image", "img", "path", "imagepath", "imgpath", "filename", "file", "filepath", "imagefile", "imagename"),
 )
+#: Raw image features, in place of images.
+FEATURE_COLUMN = "image_embeds"
 ID_COLUMNS = ("imageid", "imgid", "id")
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "classname", "category", "target")
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
@@ -26,6 +28,7 @@ def plain(column: str) -> str:
 def image_column_of(rows: Dataset, wanted: str | None) -> str:
     typed = [name for name, feature in rows.features.items() if _is_image_type(feature)]
     found = typed or [name for name in rows.column_names if holds_paths(rows, name)]
+    found = found or [name for name in rows.column_names if name == FEATURE_COLUMN]
     usual = IMAGE_COLUMNS if found else IMAGE_COLUMNS + ID_COLUMNS
     return _choose(rows, wanted, found or rows.column_names, usual, found, "image")
 

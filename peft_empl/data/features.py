@@ -4,18 +4,19 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..backbones import Backbone
 from ..backbones.identity import fingerprint
 from ..cache import TensorCache, digest
-from .images import ImageSource, content_key, open_image
+from ..heads.layers import Layers
+from .images import ImageSource, UnreadableImageError, content_key, each_image, open_image
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,9 +27,46 @@ WORKERS = min(os.cpu_count() or 1, 8)
 DECODING_VERSION = "2"
 
 
-class Encoded(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class FeatureSet:
+    """Images as all that follows the vision tower sees them."""
+
     features: Tensor  # (images, size): raw, float32, on the CPU
     ids: Tensor  # (images,): equal for equal content
+    #: (images,) indices of `classes`, or (images, classes) booleans. Empty for images without labels.
+    labels: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
+    classes: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    @property
+    def multi_label(self) -> bool:
+        return self.labels.ndim == 2
+
+    @property
+    def counts(self) -> Tensor:
+        return self.labels.sum(0) if self.multi_label else torch.bincount(self.labels, minlength=len(self.classes))
+
+    def select(self, rows: Tensor) -> "FeatureSet":
+        return FeatureSet(
+            self.features[rows], self.ids[rows], self.labels[rows] if self.classes else self.labels, self.classes
+        )
+
+    def without_empty_classes(self) -> "FeatureSet":
+        present = self.counts > 0
+        labels = self.labels[:, present] if self.multi_label else (present.cumsum(0) - 1)[self.labels]
+        return replace(self, labels=labels, classes=list(compress(self.classes, present.tolist())))
+
+
+class FileBatch(NamedTuple):
+    files: list[str]
+    features: Tensor
+    errors: list[UnreadableImageError]
+
+
+def ids_of(keys: Iterable[str]) -> Tensor:
+    return torch.tensor([int(key[:15], 16) for key in keys], dtype=torch.long)
 
 
 def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -38,10 +76,18 @@ def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 class ImageEncoder:
-    def __init__(self, backbone: Backbone, image_processor: Any) -> None:
+    def __init__(self, backbone: Backbone, image_processor: Any, layers: Layers | None = None) -> None:
         self.backbone = backbone
         self.image_processor = image_processor
-        self.batch_size = 8 if backbone.device.type == "cpu" else 64
+        self.layers = layers or Layers.of_model(backbone.model.config)
+
+    @property
+    def batch_size(self) -> int:
+        return 8 if self.backbone.device.type == "cpu" else 64
+
+    @property
+    def size(self) -> int:
+        return self.backbone.feature_size + self.layers.size
 
     def pixels(self, image: ImageSource) -> Tensor:
         return self.image_processor(images=[open_image(image)], return_tensors="pt")["pixel_values"][0]
@@ -50,13 +96,36 @@ class ImageEncoder:
     def encode_pixels(self, pixels: list[Tensor]) -> Tensor:
         """Raw float32 features of one batch, on the CPU."""
         with torch.autocast(self.backbone.device.type, enabled=False):
-            return self.backbone.image_features(torch.stack(pixels)).float().cpu()
+            return self.backbone.image_features(torch.stack(pixels), self.layers.blocks).float().cpu()
 
     def encode(self, images: Iterable[ImageSource]) -> Iterator[Tensor]:
         """Batch after batch of features."""
-        # A PIL image reads its file lazily, which is not safe in a worker.
-        images = (open_image(image) if isinstance(image, Image.Image) else image for image in images)
-        return map(self.encode_pixels, self.batches_of(self.pixels, images))
+        return map(self.encode_pixels, self.batches_of(self.pixels, each_image(images)))
+
+    def encode_files(self, files: Sequence[str], cached: bool) -> Iterator[FileBatch]:
+        """Batch after batch. A file that cannot be read costs only its own answer."""
+        cache = self.cache() if cached else None
+
+        def load(file: str) -> tuple[str, str, Tensor] | UnreadableImageError:
+            """With the file's feature if the cache has it, and else its pixels."""
+            try:
+                key = content_key(file) if cache else ""
+                feature = cache.get(key) if cache else None
+                return file, key, self.pixels(file) if feature is None else feature
+            except UnreadableImageError as error:
+                return error
+
+        for batch in self.batches_of(load, files):
+            loaded = [result for result in batch if isinstance(result, tuple)]
+            pixels = [tensor for _, _, tensor in loaded if tensor.ndim > 1]
+            encoded, features = iter(self.encode_pixels(pixels) if pixels else []), torch.empty(len(loaded), self.size)
+            for row, (_, key, tensor) in enumerate(loaded):
+                features[row] = next(encoded) if tensor.ndim > 1 else tensor
+                if cache and tensor.ndim > 1:
+                    cache.put(key, features[row])
+            yield FileBatch(
+                [file for file, _, _ in loaded], features, [one for one in batch if isinstance(one, OSError)]
+            )
 
     def batches_of(self, decode: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[list[Result]]:
         """The results in order. Workers decode the next batch while the caller runs the tower on this one."""
@@ -69,14 +138,13 @@ class ImageEncoder:
             if ahead:
                 yield [future.result() for future in ahead.popleft()]
 
-    def encode_cached(self, images: Sequence[ImageSource], progress: bool = True) -> Encoded:
+    def encode_cached(self, images: Sequence[ImageSource], progress: bool = True) -> FeatureSet:
         """Any number of images; only those that the disk cache lacks are encoded."""
         cache = self.cache()
-        features, ids = torch.empty(len(images), self.backbone.feature_size), []
+        features, keys = torch.empty(len(images), self.size), []
         missing: dict[str, list[int]] = {}
         for row, image in enumerate(images):
-            key = content_key(image)
-            ids.append(int(key[:15], 16))
+            keys.append(key := content_key(image))
             if (feature := cache.get(key)) is None:
                 missing.setdefault(key, []).append(row)
             else:
@@ -88,11 +156,17 @@ class ImageEncoder:
                 cache.put(key, feature)
                 features[rows] = feature
                 bar.update()
-        return Encoded(features, torch.tensor(ids))
+        return FeatureSet(features, ids_of(keys))
 
     def cache(self) -> TensorCache:
         """Its folder's name stands for everything but the image that a feature depends on."""
         processor = self.image_processor
         tower = fingerprint(self.backbone.vision_modules())
-        pieces = [DECODING_VERSION, type(processor).__name__, processor.to_json_string(), tower]
+        pieces = [
+            DECODING_VERSION,
+            type(processor).__name__,
+            processor.to_json_string(),
+            tower,
+            str(self.layers.blocks),
+        ]
         return TensorCache("images", digest(pieces))

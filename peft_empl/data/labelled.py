@@ -6,15 +6,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import datasets
+import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor
 
-from ..messages import some
-from .columns import image_column_of, label_columns_of
+from ..cache import digest
+from ..messages import counted, some
+from ..state.names import read_as_words
+from .columns import FEATURE_COLUMN, image_column_of, label_columns_of
+from .features import FeatureSet, ImageEncoder, ids_of
 from .images import ImageSource, path_of
 from .labels import read_labels, same_label
-from .names import read_as_words
 from .splits import ReadOptions, as_dataset
 
 
@@ -56,6 +59,39 @@ class LabelledImages:
     def name_of(self, row: int) -> str:
         """The image's path, or else its place in the source."""
         return path_of(self.images[row]) or f"row {int(self.positions[row])}"
+
+    def label_of(self, row: int) -> str | list[str]:
+        label = self.labels[row]
+        return [self.classes[index] for index in label.nonzero()[:, 0]] if self.multi_label else self.classes[label]
+
+    @property
+    def holds_features(self) -> bool:
+        return self.columns[:1] == (FEATURE_COLUMN,)
+
+    def encode(self, encoder: ImageEncoder, progress: bool = True) -> FeatureSet:
+        if self.holds_features:
+            features = self.rows.with_format("torch")[:]["image"].float()
+            encoded = FeatureSet(features, ids_of(digest([row]) for row in features))
+        else:
+            encoded = encoder.encode_cached(self.images, progress)
+        self._warn_of_two_labels(encoded.ids)
+        return replace(encoded, labels=self.labels, classes=self.classes)
+
+    def _warn_of_two_labels(self, ids: Tensor) -> None:
+        first_rows, places = np.unique(ids.numpy(), return_index=True, return_inverse=True)[1:]
+        firsts = torch.from_numpy(first_rows[places])
+        differ = (
+            (self.labels != self.labels[firsts]).view(len(self), -1).any(1).nonzero()[:, 0].tolist()
+            if len(self)
+            else []
+        )
+        if differ:
+            pairs = "; ".join(f"{self.name_of(int(firsts[row]))!r} and {self.name_of(row)!r}" for row in differ[:10])
+            warnings.warn(
+                f"Found {counted(len(differ), 'image')} again under another label: {pairs}. "
+                "Class statistics take the first label.",
+                stacklevel=2,
+            )
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -48,9 +48,9 @@ def read_training_rows(source: Any, options: ReadOptions, classes: Sequence[str]
     return data.keep(classes) if classes else data
 
 
-def read_test_rows(source: Any, options: ReadOptions, split: str | None = None) -> tuple[str, LabelledImages]:
+def read_test_rows(splits: Splits, options: ReadOptions, split: str | None = None) -> tuple[str, LabelledImages]:
     """The split asked for, else the first held-out one with labels, else the training rows."""
-    splits = load_splits(source, options)
+    splits = dict(splits)
     if split is not None:
         return split, LabelledImages.of(pick_split(splits, split), options)
     found = _held_out(splits, options) if len(splits) > 1 else None

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..adapter.prompts import Adapter
-from ..adapter.sampling import chain_over, sampling_state
 from ..backbones import TokenIds
+from ..methods.prompts import Adapter
+from ..methods.sampling import chain_over, sampling_state
 from ..objectives.learners import unit
 
 FITTING_STEPS = 15
@@ -30,14 +30,14 @@ def virtual_prompts(
 
     A virtual prompt is the input whose hidden state comes closest to the chain's last sample for the image's class.
     """
-    config, context = adapter.config, adapter.context().detach()
+    settings, context = adapter.settings, adapter.context().detach()
     state, num_unseen = sampling_state(adapter, names, context)
-    chain, moving = chain_over(adapter, state, config.num_prompts, num_unseen, config.chain_steps, moves="all")
+    chain, moving = chain_over(adapter, state, settings.num_prompts, num_unseen, settings.chain_steps, moves="all")
     start = moving.hidden.expand(len(images), -1, -1)
     *_, (_, samples) = chain.sample(images.to(start), start, [moving.keys, moving.values], torch.randn_like)
 
     def embedding(name: TokenIds, context: Tensor) -> Tensor:
-        return torch.cat([context[0], adapter.layer.weight[list(name)].float()]).mean(0).detach().cpu()
+        return torch.cat([context[0], adapter.backbone.token_table.weight[list(name)].float()]).mean(0).detach().cpu()
 
     virtual = []
     for sample, label in zip(samples, labels.tolist(), strict=True):
@@ -46,7 +46,7 @@ def virtual_prompts(
         for _ in range(FITTING_STEPS):
             optimizer.zero_grad()
             F.mse_loss(
-                adapter.state([names[label]], fitted, [0]).hidden[0], sample[label * config.num_prompts]
+                adapter.text_state([names[label]], fitted, [0]).hidden[0], sample[label * settings.num_prompts]
             ).backward()
             optimizer.step()
         virtual.append(embedding(names[label], fitted))

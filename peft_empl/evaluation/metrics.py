@@ -1,5 +1,6 @@
 """Metrics as `evaluate` modules. They are defined here, not fetched, so they work offline."""
 
+import tempfile
 from typing import Any
 
 import datasets
@@ -17,7 +18,9 @@ class _Metric(evaluate.Metric):
     references: Any = datasets.Value("int64")
 
     def __init__(self) -> None:
-        super().__init__(keep_in_memory=True)
+        # Nothing is written, but `evaluate` makes a folder, by default under an HF_HOME that may be read-only.
+        with tempfile.TemporaryDirectory() as folder:
+            super().__init__(keep_in_memory=True, cache_dir=folder)
 
     def _info(self) -> evaluate.MetricInfo:
         features = datasets.Features({"predictions": _SCORES, "references": self.references})
@@ -48,20 +51,28 @@ class MultiLabel(_Metric):
 
     def _compute(self, predictions: Any, references: Any, similarity: Any = None) -> dict[str, Any]:
         scores, present = np.array(list(predictions)), np.array(list(references))
-        top = np.argsort(np.argsort(-scores, 1, kind="stable"), 1) < TOP
-        precisions = [
-            float(average_precision_score(truth, score)) if truth.any() else None
-            for truth, score in zip(present.T, scores.T, strict=True)
-        ]
-        metrics = {
-            "accuracy": float(present[np.arange(len(scores)), scores.argmax(1)].mean()),
-            "map": float(np.mean([precision for precision in precisions if precision is not None])),
-            "f1_at_3": float(2 * (top & present).sum() / (top.sum() + present.sum())),
-            "average_precisions": precisions,
-        }
+        metrics = multi_label_metrics(scores, present)
         if similarity is not None:
-            metrics["consistency_rate"] = _consistency_rate(top, present, np.asarray(similarity))
+            metrics["consistency_rate"] = _consistency_rate(_top(scores), present, np.asarray(similarity))
         return metrics
+
+
+def multi_label_metrics(scores: np.ndarray, present: np.ndarray) -> dict[str, Any]:
+    top = _top(scores)
+    precisions = [
+        float(average_precision_score(truth, score)) if truth.any() else None
+        for truth, score in zip(present.T, scores.T, strict=True)
+    ]
+    return {
+        "accuracy": float(present[np.arange(len(scores)), scores.argmax(1)].mean()),
+        "map": float(np.mean([precision for precision in precisions if precision is not None])),
+        "f1_at_3": float(2 * (top & present).sum() / (top.sum() + present.sum())),
+        "average_precisions": precisions,
+    }
+
+
+def _top(scores: np.ndarray) -> np.ndarray:
+    return np.argsort(np.argsort(-scores, 1, kind="stable"), 1) < TOP
 
 
 def _consistency_rate(top: np.ndarray, present: np.ndarray, similarity: np.ndarray) -> float | None:

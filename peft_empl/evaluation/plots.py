@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 from torch import Tensor
 
+from ..messages import printable
+
 MAX_NAMED_CLASSES = 40
 CURVES = {"task": "task loss", "energy": "energy", "regularizer": "regulariser", "grad_norm": "gradient norm"}
 
@@ -21,8 +23,8 @@ def confusion_plot(confusion: Sequence[Sequence[int]], classes: Sequence[str]) -
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted", ylabel="true")
     if len(classes) <= MAX_NAMED_CLASSES:
-        axes.set_xticks(range(len(classes)), classes, rotation=45, ha="right", parse_math=False)
-        axes.set_yticks(range(len(classes)), classes, parse_math=False)
+        axes.set_xticks(range(len(classes)), list(map(printable, classes)), rotation=45, ha="right", parse_math=False)
+        axes.set_yticks(range(len(classes)), list(map(printable, classes)), parse_math=False)
         for row, column in zip(*counts.nonzero(), strict=True):
             color = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=color, size=8)
@@ -32,6 +34,8 @@ def confusion_plot(confusion: Sequence[Sequence[int]], classes: Sequence[str]) -
 def curves_plot(log_history: Sequence[Mapping[str, Any]]) -> Figure:
     """From a trainer's `state.log_history`."""
     logged = {key: title for key, title in CURVES.items() if any(key in entry for entry in log_history)}
+    if not logged:
+        raise ValueError("There is no curve to draw: no step was taken.")
     figure = Figure((3.2 * len(logged), 2.8), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(1, len(logged), squeeze=False)[0], logged.items(), strict=True):
         axes.plot(*zip(*[(entry["step"], entry[key]) for entry in log_history if key in entry], strict=True))

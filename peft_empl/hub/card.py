@@ -2,88 +2,133 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import fields
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 from huggingface_hub import EvalResult, ModelCardData
-from peft import PeftConfig
 
-from ..adapter import EMPLConfig
-from ..adapter.records import classes_by_view
+from ..messages import printable
+from ..state.state import AdapterState
 
 TASK = "zero-shot-image-classification"
 LISTED_CLASSES = 100
 METRIC_TITLES = {"accuracy": "Accuracy", "map": "mAP", "f1_at_3": "F1 at 3"}
+OTHER_CARD_FILE = "ADAPTER_CARD.md"
+#: Every card of every release has this line.
+SIGNATURE = re.compile(rb"^A prompt adapter for .*, made with peft-empl\. It classifies", re.MULTILINE)
+
+
+class Figure(NamedTuple):
+    """From 0 to 1, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
 
 
 class Result(NamedTuple):
-    """A figure from 0 to 1, measured on rows that training did not see."""
+    """Measured on rows that training did not see."""
 
     dataset: str
-    split: str
+    #: None for an estimate from left-out training images.
+    split: str | None
     metric: str
-    value: float
-    zero_shot: float
+    images: int
+    figure: Figure
+    zero_shot: Figure
 
 
-def settings_of(config: EMPLConfig) -> dict[str, Any]:
-    """The settings that are in use, without what the package records."""
-    hidden = {field.name for field in fields(PeftConfig)} | {"excluded_words", "format_version", "separate_views"}
-    shown = {field.name: getattr(config, field.name) for field in fields(config) if field.repr}
+@dataclass(frozen=True)
+class Card:
+    """What a card says beyond the adapter's state."""
+
+    results: Sequence[Result] = ()
+    #: For its YAML header, such as `license`.
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def render(self, name: str, state: AdapterState) -> str:
+        base_model, tests = state.origin.base_model_name_or_path, [result for result in self.results if result.split]
+        metadata = dict(self.metadata)
+        data = ModelCardData(
+            library_name="peft",
+            base_model=base_model if is_on_hub(base_model) else None,  # the Hub refuses a folder here
+            pipeline_tag=TASK,
+            tags=["peft-empl", "prompt-tuning", *metadata.pop("tags", [])],
+            model_name=printable(name) if tests else None,
+            eval_results=[_for_the_index(result) for result in tests] or None,
+            **metadata,
+        )
+        environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+        environment.filters |= {"text": _markdown_text, "python": _python_text, "percent": with_interval}
+        template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8"))
+        return template.render(
+            header=data.to_yaml(),
+            name=name,
+            state=state,
+            views={view: classes.names for view, classes in state.views.items()},
+            without_images={view: int((state.counts(view) == 0).sum()) for view in state.recipes},
+            listed=LISTED_CLASSES,
+            counts=[
+                round(count) for part in state.parts if not part.is_pool for count in part.counts.tolist() if count
+            ],
+            settings={**settings_of(state), **state.history},
+            results=self.results,
+            titles=METRIC_TITLES,
+        )
+
+
+def settings_of(state: AdapterState) -> dict[str, Any]:
+    """The settings that are in use."""
+    settings = state.settings
+    shown = asdict(settings) | {"multi_label": state.multi_label, "label_threshold": state.label_threshold}
     off = {
-        ("chain_", "energy_", "second_order"): not (config.empl_weight and config.num_unseen),
-        ("regularizer_",): config.regularizer is None,
+        ("chain_", "energy_", "second_order"): not (settings.empl_weight and settings.num_unseen),
+        ("regularizer_",): settings.regularizer is None,
+        ("excluded_words",): True,
     }
     return {
         name: value
         for name, value in shown.items()
-        if name not in hidden and value is not None and not any(off[start] for start in off if name.startswith(start))
+        if value is not None and not any(off[start] for start in off if name.startswith(start))
     }
 
 
-def render_card(name: str, config: EMPLConfig, recipe: dict[str, Any], results: Sequence[Result]) -> str:
-    base_model = config.base_model_name_or_path
-    on_hub = bool(base_model and re.fullmatch(r"[\w.-]+/[\w.-]+", base_model) and not Path(base_model).exists())
-    data = ModelCardData(
-        library_name="peft",
-        base_model=base_model if on_hub else None,  # the Hub refuses a card whose base model is a folder
-        pipeline_tag=TASK,
-        tags=["peft-empl", "prompt-tuning"],
-        model_name=name if results else None,
-        eval_results=[
-            EvalResult(
-                task_type=TASK,
-                dataset_type=re.sub(r"[^\w./-]", "-", result.dataset, flags=re.ASCII),
-                dataset_name=result.dataset,
-                dataset_split=result.split,
-                metric_type=result.metric,
-                metric_value=round(result.value, 4),
-            )
-            for result in results
-        ]
-        or None,
-    )
-    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
-    environment.filters |= {"text": _markdown_text, "python": lambda text: json.dumps(text, ensure_ascii=False)}
-    template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8"))
-    return template.render(
-        header=data.to_yaml(),
-        name=name,
-        config=config,
-        views=classes_by_view(config.parts),
-        listed=LISTED_CLASSES,
-        counts=[
-            count for part in config.parts if part["statistics"] for count in part["statistics"]["counts"] if count
-        ],
-        settings={**settings_of(config), **recipe},
-        results=results,
-        titles=METRIC_TITLES,
+def card_file(readme: bytes | None) -> str:
+    """The card's name, in a place that has this README."""
+    if not (readme or b"").strip() or SIGNATURE.search(readme or b""):
+        return "README.md"
+    warnings.warn(f"The README.md there is not one of our cards, so the card is {OTHER_CARD_FILE}.", stacklevel=2)
+    return OTHER_CARD_FILE
+
+
+def is_on_hub(model: str | None) -> bool:
+    return bool(model and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not Path(model).exists())
+
+
+def with_interval(figure: Figure) -> str:
+    return f"{100 * figure.value:.1f}% ({100 * figure.low:.0f} to {100 * figure.high:.0f})"
+
+
+def _for_the_index(result: Result) -> EvalResult:
+    return EvalResult(
+        task_type=TASK,
+        dataset_type=re.sub(r"[^\w./-]", "-", result.dataset, flags=re.ASCII),
+        dataset_name=printable(result.dataset),
+        dataset_split=result.split,
+        metric_type=result.metric,
+        metric_value=round(result.figure.value, 4),
     )
 
 
 def _markdown_text(value: object) -> str:
-    return re.sub(r"([\\`*\[\]<>|~&#$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(value).split()))
+    text = printable(" ".join(str(value).split()))
+    return re.sub(r"([\\`*\[\]<>|~&#$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
+
+
+def _python_text(text: str) -> str:
+    return printable(json.dumps(text, ensure_ascii=False))

@@ -5,12 +5,16 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
 from huggingface_hub import HfApi, get_token, hf_hub_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from ..cache import digest
+
 # A complete save waits here while its files move into place, so that a kill in between loses nothing.
 PENDING = ".pending"
+README = "README.md"
 
 
 def find_file(source: str, name: str, revision: str | None = None) -> Path:
@@ -41,11 +45,10 @@ def check_writable(folder: str | os.PathLike[str]) -> None:
 
 
 def write_together(folder: str | os.PathLike[str], files: dict[str, bytes]) -> None:
-    """Replace all the files or none. Other files in the folder stay."""
+    """Replace all the files or none. Other files in the folder stay, and two writers take turns."""
     check_writable(folder)
     path = Path(folder).expanduser()
     path.mkdir(parents=True, exist_ok=True)
-    _finish_pending(path)
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=path))
     try:
         for name, content in files.items():
@@ -53,10 +56,23 @@ def write_together(folder: str | os.PathLike[str], files: dict[str, bytes]) -> N
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        draft.rename(path / PENDING)
+        # The lock lies elsewhere, so that it is never uploaded with the folder.
+        with FileLock(Path(tempfile.gettempdir(), f"peft-empl-{digest([str(path.resolve()), str(Path.home())])}.lock")):
+            _finish_pending(path)
+            draft.rename(path / PENDING)
+            _finish_pending(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    _finish_pending(path)
+
+
+def readme_in(folder: Path) -> bytes | None:
+    return (folder / README).read_bytes() if (folder / README).is_file() else None
+
+
+def readme_on_hub(repo_id: str, token: str | None, revision: str | None) -> bytes | None:
+    if not HfApi(token=token).file_exists(repo_id, README, revision=revision):
+        return None
+    return Path(hf_hub_download(repo_id, README, revision=revision, token=token)).read_bytes()
 
 
 def check_can_push(repo_id: str, token: str | None) -> None:
@@ -65,10 +81,18 @@ def check_can_push(repo_id: str, token: str | None) -> None:
         raise ValueError("Pushing to the Hub needs a token: run `hf auth login`, or set HF_TOKEN.")
 
 
-def create_repo(repo_id: str, private: bool | None, token: str | None) -> str:
+def create_repo(repo_id: str, private: bool | None, token: str | None, revision: str | None) -> str:
     """Returns the id with its owner."""
     check_can_push(repo_id, token)
-    return HfApi(token=token).create_repo(repo_id, private=private, exist_ok=True).repo_id
+    api = HfApi(token=token)
+    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    if private and not api.model_info(repo_id).private:
+        raise ValueError(
+            f"{repo_id!r} is public already, and statistics reveal images. Make it private, or use another id."
+        )
+    if revision not in (None, "main") and not str(revision).startswith("refs/"):
+        api.create_branch(repo_id, branch=str(revision), exist_ok=True)
+    return repo_id
 
 
 def _finish_pending(folder: Path) -> None:

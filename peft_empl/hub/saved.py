@@ -1,7 +1,9 @@
 import copy
 import json
 import os
+import warnings
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -10,29 +12,31 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from peft import get_peft_model, set_peft_model_state_dict
 
 from ..adapter import EMPLConfig
-from ..adapter.attaching import check_base
-from ..adapter.prompts import active_adapter
-from ..adapter.records import classes_by_view
-from ..adapter.tensors import SAVED_PREFIX, Tensors, checked
-from ..adapter.tuner import saved_tensors
 from ..backbones import backbone_of
 from ..backbones.loading import load_base_model
-from .card import Result, render_card
-from .files import create_repo, find_file, write_together
+from ..methods.starting import check_base
+from ..state.formats import SAVED_PREFIX, Tensors, checked_tensors, read, write
+from ..state.state import AdapterState
+from .card import Card, card_file, is_on_hub
+from .files import create_repo, find_file, readme_in, readme_on_hub, write_together
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+MODEL_CONFIG_FILE = "config.json"
 
 
 @dataclass
 class SavedAdapter:
-    """An adapter apart from any model: what `compose` returns."""
+    """An adapter in its saved form, apart from any model: what `compose`, `add` and `edit` return."""
 
     config: EMPLConfig
     tensors: Tensors = field(repr=False)
-    #: For the model card.
-    recipe: dict[str, Any] = field(default_factory=dict)
-    results: list[Result] = field(default_factory=list)
+    card: Card = field(default_factory=Card, repr=False)
+
+    @classmethod
+    def of(cls, state: AdapterState, card: Card | None = None) -> "SavedAdapter":
+        values, tensors = write(state)
+        return cls(EMPLConfig(**values), tensors, card or Card())
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], revision: str | None = None) -> "SavedAdapter":
@@ -42,25 +46,21 @@ class SavedAdapter:
         try:
             config = _parse_config(json.loads(config_file.read_text(encoding="utf-8-sig")))
             tensors = safetensors.torch.load(find_file(source, WEIGHTS_FILE, revision).read_bytes())
-            return cls(config, checked(config, tensors))
-        except json.JSONDecodeError as error:
+            return cls(config, checked_tensors(vars(config), tensors))
+        except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"Cannot open {source!r}: its {CONFIG_FILE} is damaged ({error}).") from error
         except safetensors.SafetensorError as error:
             raise ValueError(f"Cannot open {source!r}: its {WEIGHTS_FILE} is damaged ({error}).") from error
         except ValueError as error:
             raise ValueError(f"Cannot open {source!r}: {error}") from error
 
-    @classmethod
-    def of_model(cls, model: Any) -> "SavedAdapter":
-        """A copy of the model's active adapter."""
-        adapter = active_adapter(model)
-        config, base = copy.deepcopy(adapter.config), type(backbone_of(model).model)
-        config.auto_mapping = {"base_model_class": base.__name__, "parent_library": base.__module__}
-        return cls(config, {name: tensor.clone() for name, tensor in saved_tensors(adapter).items()})
+    @property
+    def state(self) -> AdapterState:
+        return read(vars(self.config), self.tensors)
 
     @property
     def classes(self) -> list[str]:
-        return [record["label"] for records in classes_by_view(self.config.parts).values() for record in records]
+        return [name.label for classes in self.state.views.values() for name in classes.names]
 
     def load_base_model(self, base_model: Any = None, device: Any = None, dtype: Any = None) -> tuple[Any, Any]:
         """The model that the adapter names, or a copy of it at `base_model`, and its processor."""
@@ -74,7 +74,7 @@ class SavedAdapter:
         """The base model with this adapter, as a `PeftModel`."""
         config = copy.copy(self.config)
         config.inference_mode = not trainable
-        check_base(config, backbone_of(base_model))
+        check_base(backbone_of(base_model), *config.checked())
         config.base_model_name_or_path = None  # the weights match, so PEFT need not warn of another name
         model = get_peft_model(base_model, config)
         set_peft_model_state_dict(model, self.tensors)
@@ -82,7 +82,14 @@ class SavedAdapter:
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Write a standard PEFT folder. An adapter that is there stays whole until the new one is."""
-        write_together(save_directory, self._files(os.path.basename(os.path.abspath(save_directory))))
+        folder = Path(save_directory).expanduser()
+        if (folder / MODEL_CONFIG_FILE).is_file() and any(folder.glob("*model*.*")):
+            warnings.warn(
+                f"{os.fspath(save_directory)!r} holds a model. transformers will now load this adapter along with it; "
+                "a folder of its own is safer.",
+                stacklevel=2,
+            )
+        write_together(save_directory, self._files(os.path.basename(os.path.abspath(folder)), readme_in(folder)))
 
     def push_to_hub(
         self,
@@ -92,27 +99,51 @@ class SavedAdapter:
         commit_message: str | None = None,
         revision: str | None = None,
     ) -> Any:
-        """Upload the adapter in one commit, creating the repository if need be."""
-        repo_id = create_repo(repo_id, private, token)
-        files = [CommitOperationAdd(name, content) for name, content in self._files(repo_id).items()]
+        """Upload the adapter in one commit, creating the repository and the branch if need be."""
+        if not is_on_hub(base := self.config.base_model_name_or_path):
+            warnings.warn(
+                f"The adapter gives its base model as {base!r}, which is no Hub id. That is published with it, and "
+                "others will have to pass `base_model`.",
+                stacklevel=2,
+            )
+        repo_id = create_repo(repo_id, private, token, revision)
+        contents = self._files(repo_id, readme_on_hub(repo_id, token, revision))
+        files = [CommitOperationAdd(name, content) for name, content in contents.items()]
         message = commit_message or "Upload a prompt adapter"
         return HfApi(token=token).create_commit(repo_id, files, commit_message=message, revision=revision)
 
-    def _files(self, name: str) -> dict[str, bytes]:
+    def _files(self, name: str, readme: bytes | None) -> dict[str, bytes]:
         settings = {**self.config.to_dict(), "inference_mode": True}
-        tensors = {SAVED_PREFIX + key: value.contiguous() for key, value in checked(self.config, self.tensors).items()}
+        tensors = checked_tensors(settings, self.tensors)
         # A setting a line: indenting every token id, as PEFT does, would make the file several times larger.
         lines = [f"  {json.dumps(key)}: {json.dumps(settings[key])}" for key in sorted(settings)]
         return {
-            WEIGHTS_FILE: safetensors.torch.save(tensors, metadata={"format": "pt"}),
+            WEIGHTS_FILE: safetensors.torch.save(
+                {SAVED_PREFIX + key: value.contiguous() for key, value in tensors.items()}, metadata={"format": "pt"}
+            ),
             CONFIG_FILE: ("{\n" + ",\n".join(lines) + "\n}\n").encode(),
-            "README.md": render_card(name, self.config, self.recipe, self.results).encode(),
+            card_file(readme): self.card.render(name, self.state).encode(),
         }
+
+
+def load_unless_base_model(source: str | os.PathLike[str], revision: str | None = None) -> SavedAdapter | None:
+    """None where the folder or Hub id is a model's, with no adapter."""
+    try:
+        find_file(os.fspath(source), CONFIG_FILE, revision)
+    except FileNotFoundError as no_adapter:
+        try:
+            find_file(os.fspath(source), MODEL_CONFIG_FILE, revision)
+        except FileNotFoundError:
+            raise no_adapter from None
+        return None
+    return SavedAdapter.load(source, revision)
 
 
 def _parse_config(settings: Any) -> EMPLConfig:
     if not isinstance(settings, dict) or settings.get("peft_type") != "EMPL":
         raise ValueError("it is not a peft-empl adapter.")
+    if settings.get("task_type") is not None:  # PEFT's own check cannot take every JSON value
+        raise ValueError("`task_type` must be None.")
     known = {setting.name for setting in fields(EMPLConfig)}  # a later PEFT may add keys of its own
     config = EMPLConfig(**{key: value for key, value in settings.items() if key in known})
     if config.base is None or not config.parts:

@@ -1,91 +1,110 @@
 import itertools
 import os
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from ..adapter.prompts import Adapter, active_adapter
-from ..adapter.records import classes_by_view
-from ..adapter.regularizers import fill_template
-from ..adapter.scoring import Scorer
-from ..backbones import TokenIds, backbone_of
-from ..backbones.identity import fingerprint, revision_stamp
-from ..backbones.loading import tokenize
-from ..cache import TensorCache, digest
+from ..adapter.live import snapshot
+from ..backbones import backbone_of
+from ..backbones.identity import revision_stamp
+from ..backbones.loading import load_base_model
 from ..data.features import ImageEncoder
-from ..data.names import class_records, read_as_words
-from ..hub.saved import SavedAdapter
-from ..objectives.learners import class_logits
+from ..data.images import is_one_image
+from ..heads.head import Head, ProductHead
+from ..hub.card import Card
+from ..hub.saved import SavedAdapter, load_unless_base_model
+from ..methods.names import class_names
+from ..methods.prediction import Scoring, has_pooled_only, zero_shot_head
+from ..methods.prompts import Adapter
+from ..methods.starting import new_adapter
+from ..objectives.learners import unit
+from ..state.settings import Settings
+from ..state.state import Origin
+from ..state.views import pairs_of
+from .remembered import RememberedHeads
 
-#: A PIL image or a path, or any iterable of those.
+#: A path, a folder, a PIL image, a file's bytes, an open file, an array or tensor of pixels, or any iterable of those.
 Images = Any
 
-ZERO_SHOT_TEXT = "a photo of a"
-REMEMBERED_CLASS_LISTS = 16
-
-
-def _is_one(images: Images) -> bool:
-    return isinstance(images, Image.Image | str | os.PathLike | dict)
+ROWS_AT_ONCE = 4096
 
 
 class PromptClassifier:
-    """Classifies images with an adapted model. The text pass for a list of classes is made once.
+    """Classifies images with an adapted model, or zero-shot with a base model.
 
     classifier = PromptClassifier.from_pretrained("user/adapter")
     classifier.predict("cat.jpg")
-    classifier.predict_proba(["a.jpg", "b.jpg"], classes=["cat", "lynx"])
+    classifier("cat.jpg", classes=["cat", "lynx"], top_k=1)
     """
 
     def __init__(self, model: Any, processor: Any) -> None:
         self.model = model
         self.processor = processor
+        self.card = Card()
         self._backbone = backbone_of(model)
         if not self._backbone.is_dual:
             raise ValueError("Classifying images needs a model with both towers, not a text model alone.")
-        self.encoder = ImageEncoder(self._backbone, processor.image_processor)
-        self._scorer = lru_cache(REMEMBERED_CLASS_LISTS)(self._new_scorer)
-        self._zero_shot_features = lru_cache(REMEMBERED_CLASS_LISTS)(self._new_zero_shot_features)
+        self._heads = RememberedHeads()
+        self._untrained: Adapter | None = None
+        self._stock_weights: object = None
 
     @classmethod
     def from_pretrained(
         cls,
-        adapter: str | os.PathLike[str],
+        adapter: str | os.PathLike[str] | SavedAdapter,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         revision: str | None = None,
         base_model: str | os.PathLike[str] | None = None,
     ) -> "PromptClassifier":
-        """Open an adapter's folder or Hub id, on the base model that it names or on a copy at `base_model`."""
-        saved = SavedAdapter.load(adapter, revision)
-        model, processor = saved.load_base_model(base_model, device, dtype)
-        return cls(saved.attach_to(model), processor)
+        """Open an adapter's folder or Hub id, on the base model that it names or on a copy at `base_model`.
+
+        A base model's own folder or id gives a zero-shot classifier.
+        """
+        if saved := adapter if isinstance(adapter, SavedAdapter) else load_unless_base_model(adapter, revision):
+            model, processor = saved.load_base_model(base_model, device, dtype)
+            classifier = cls(saved.attach_to(model), processor)
+            classifier.card = saved.card
+        elif base_model:
+            raise ValueError(f"{str(adapter)!r} is a base model itself, so `base_model` has no use.")
+        else:
+            name, _, branch = (str(adapter), "", "") if os.path.isdir(str(adapter)) else str(adapter).partition("@")
+            classifier = cls(*load_base_model(name, device, dtype, branch or revision))
+            classifier._untrained = classifier._new_adapter(branch or revision)
+        classifier.note_stock_weights()
+        return classifier
 
     @property
     def views(self) -> dict[str, list[str]]:
         """The classes of each view. Only a product of adapters has more than one."""
-        views = classes_by_view(self._adapter.config.parts)
-        return {view: [record["label"] for record in records] for view, records in views.items()}
+        return {view: [name.label for name in classes.names] for view, classes in self.adapter.state.views.items()}
 
     @property
     def classes(self) -> list[str]:
-        """The trained classes as they were typed; for a product of views, every pair."""
-        views = self.views
-        return [self.pair_name(dict(zip(views, pair, strict=True))) for pair in itertools.product(*views.values())]
+        """The adapter's classes as they were typed; for a product of views, every pair."""
+        first, *others = self.views.values()
+        return list(pairs_of(self.adapter.state)) if others else first
 
     @property
     def multi_label(self) -> bool:
-        return self._adapter.config.multi_label
+        return self.adapter.state.multi_label
 
-    def pair_name(self, labels: dict[str, str]) -> str:
-        """The name of a product's class, from its label in each view."""
-        template = self._adapter.config.pair_template
-        if template is None or len(labels) < 2:
-            return " ".join(labels[view] for view in self.views)
-        return fill_template(template, labels)
+    def __call__(
+        self, images: Images, classes: Sequence[str] | None = None, top_k: int | None = None, **options: Any
+    ) -> Any:
+        """For one image a list of `{"label": ..., "score": ...}`, best first, and for many a list of those."""
+        if top_k is not None and top_k < 1:
+            raise ValueError(f"`top_k` must be 1 or more, not {top_k}.")
+        names = self.names(classes, options.get("view"))
+        probabilities = self.predict_proba(images, names, **options).view(-1, len(names))
+        scores, order = (one[:, :top_k].tolist() for one in probabilities.sort(descending=True, stable=True))
+        answers = [
+            [{"label": names[index], "score": score} for index, score in zip(*row, strict=True)]
+            for row in zip(order, scores, strict=True)
+        ]
+        return answers[0] if is_one_image(images) else answers
 
     def predict(
         self,
@@ -95,18 +114,19 @@ class PromptClassifier:
         prompt_only: bool = False,
         samples: int | None = None,
         allow_none: bool = False,
+        view: str | None = None,
     ) -> Any:
         """The class of one image, or a list for many. A multi-label adapter gives each image a list of classes.
 
         With `allow_none`, an image that is unlike all the trained classes gets None.
         """
-        names, options = self._names(classes), {"prompt_only": prompt_only, "samples": samples}
+        head, key = self.head(classes, Scoring(prompt_only, samples, view)), "labels" if self.multi_label else "label"
         answers = [
-            answer["labels" if self.multi_label else "label"]
-            for features in self.encoder.encode([images] if _is_one(images) else images)
-            for answer in self.answers(features, names, allow_none=allow_none, **options)
+            answer[key]
+            for features in self.encoder.encode(images)
+            for answer in self.answers(head, features, allow_none, top_k=1)
         ]
-        return answers[0] if _is_one(images) else answers
+        return answers[0] if is_one_image(images) else answers
 
     def predict_proba(
         self,
@@ -115,90 +135,102 @@ class PromptClassifier:
         *,
         prompt_only: bool = False,
         samples: int | None = None,
+        view: str | None = None,
     ) -> Tensor:
         """(classes,) for one image, (images, classes) for many. `samples` turns on EMPL's sampled prediction."""
-        names = self._names(classes)
-        rows = [
-            self._probabilities(self.logits(features, names, prompt_only, samples))
-            for features in self.encoder.encode([images] if _is_one(images) else images)
-        ]
-        probabilities = torch.cat(rows) if rows else torch.empty(0, len(names))
-        return probabilities[0] if _is_one(images) else probabilities
+        head = self.head(classes, Scoring(prompt_only, samples, view))
+        rows = [head.probabilities(self._run(head, features)) for features in self.encoder.encode(images)]
+        probabilities = torch.cat(rows) if rows else torch.empty(0, len(head.names))
+        return probabilities[0] if is_one_image(images) else probabilities
 
-    @torch.no_grad()
-    def logits(
-        self,
-        features: Tensor,
-        classes: Sequence[str] | None = None,
-        prompt_only: bool = False,
-        samples: int | None = None,
-    ) -> Tensor:
-        """(images, classes), from raw image features."""
-        scorer = self._current_scorer(classes, samples)
-        return torch.cat([scorer(chunk.to(self._backbone.device), prompt_only).cpu() for chunk in features.split(4096)])
+    def embed(self, images: Images) -> Tensor:
+        """The base model's unit features: (size,) for one image, (images, size) for many."""
+        size = self._backbone.feature_size
+        features = unit(torch.cat([torch.empty(0, size), *(batch[:, :size] for batch in self.encoder.encode(images))]))
+        return features[0] if is_one_image(images) else features
 
-    def zero_shot_logits(self, features: Tensor, classes: Sequence[str] | None = None) -> Tensor:
-        """The base model's, for "a photo of a NAME"."""
-        texts = self._zero_shot_features(self._text_tower_stamp(), tuple(self._names(classes)))
-        return class_logits(features, texts, self._backbone.logit_scale) + self._backbone.logit_bias
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        self.saved().save_pretrained(save_directory)
 
-    @torch.no_grad()
-    def answers(
-        self, features: Tensor, classes: Sequence[str], allow_none: bool = False, **options: Any
-    ) -> list[dict[str, Any]]:
-        """For each raw image feature its `label`, its `scores` and, from a multi-label adapter, its `labels`."""
-        answers: list[dict[str, Any]] = []
-        for row in self._probabilities(self.logits(features, classes, **options)):
-            scores = dict(zip(classes, row.tolist(), strict=True))
-            ranked = sorted(scores, key=scores.__getitem__, reverse=True)
-            present = {"labels": [name for name in ranked if scores[name] >= 0.5]} if self.multi_label else {}
-            answers.append({"label": ranked[0], **present, "scores": scores})
-        if allow_none and not self.multi_label:
-            fits_none = self._current_scorer(classes, options.get("samples")).fits_none
-            for answer in itertools.compress(answers, fits_none(features.to(self._backbone.device))):
-                answer["label"] = None
-        return answers
+    def push_to_hub(self, repo_id: str, *options: Any, **named_options: Any) -> Any:
+        """Takes `private`, `token`, `commit_message` and `revision`."""
+        return self.saved().push_to_hub(repo_id, *options, **named_options)
 
-    def _probabilities(self, logits: Tensor) -> Tensor:
-        if self.multi_label:
-            return (logits - (self._adapter.config.label_threshold or 0.0)).sigmoid()
-        return logits.softmax(-1)
+    # The rest serves the package's other modules.
 
     @property
-    def _adapter(self) -> Adapter:
-        return active_adapter(self.model)
+    def adapter(self) -> Adapter:
+        """The model's active adapter, or else an untrained one, which is zero-shot."""
+        if (adapter := getattr(self._backbone.token_embedding, "active", None)) is None:
+            adapter = self._untrained = self._untrained or self._new_adapter()
+        adapter.use_tokenizer(self.processor.tokenizer)
+        return adapter
 
-    def _names(self, classes: Sequence[str] | None) -> list[str]:
+    @property
+    def encoder(self) -> ImageEncoder:
+        return ImageEncoder(self._backbone, self.processor.image_processor, self.adapter.layers)
+
+    def saved(self) -> SavedAdapter:
+        return SavedAdapter.of(snapshot(self.adapter), self.card)
+
+    def names(self, classes: Sequence[str] | None, view: str | None = None) -> list[str]:
         if isinstance(classes, str):
             raise TypeError(f"`classes` must be a list of names, not the one string {classes!r}.")
-        names = self.classes if classes is None else list(classes)
-        if not names:
+        if classes is None:
+            classes = self.classes if view is None else self.views[self.adapter.state.parts_of(view)[0].view]
+        if not (names := list(classes)):
             raise ValueError("There are no classes to choose among: pass `classes`.")
         return names
 
-    def _text_tower_stamp(self) -> str:
-        return str(revision_stamp(self._backbone.text_modules()))
+    def head(self, classes: Sequence[str] | None = None, scoring: Scoring | None = None) -> Head | ProductHead:
+        scoring = scoring or Scoring()
+        return self._heads.get(self.adapter, self.names(classes, scoring.view), scoring)
 
-    def _current_scorer(self, classes: Sequence[str] | None, samples: int | None) -> Scorer:
-        """A remembered scorer, unless the adapter or the text tower has changed since."""
-        adapter = self._adapter
-        weights = [part["weight"] for part in adapter.config.parts]
-        state = digest([adapter.tensors["empl_context"], repr([adapter.config, weights]), self._text_tower_stamp()])
-        return self._scorer(adapter, state, tuple(self._names(classes)), samples)
+    def logits(self, features: Tensor, classes: Sequence[str] | None = None, **options: Any) -> Tensor:
+        """(images, classes), from raw image features. The options are those of `Scoring`."""
+        return self._run(
+            self.head(classes, Scoring(**options, pooled_only=has_pooled_only(self.adapter, features))), features
+        )
 
-    def _new_scorer(self, adapter: Adapter, state: str, labels: tuple[str, ...], samples: int | None) -> Scorer:
-        records = class_records(self.processor.tokenizer, labels, adapter.room)
-        names = [tuple(record["token_ids"]) for record in records]
-        return Scorer(adapter, names, samples, self._features_kept_on_disk if list(labels) == self.classes else None)
+    def zero_shot_logits(self, features: Tensor, classes: Sequence[str] | None = None) -> Tensor:
+        return self._run(zero_shot_head(self.adapter, class_names(self.adapter, self.names(classes))), features)
 
-    def _features_kept_on_disk(self, names: Sequence[TokenIds], context: Tensor) -> Tensor:
-        """So that a server starts without a text pass."""
-        adapter, cache = self._adapter, TensorCache("texts")
-        key = digest([fingerprint(self._backbone.text_modules()), context, adapter.frame(names)[0]])
-        if (features := cache.get(key)) is None:
-            cache.put(key, features := adapter.features(names, context))
-        return features.view(len(names), len(context), -1).to(context)
+    @torch.no_grad()
+    def answers(
+        self, head: Head | ProductHead, features: Tensor, allow_none: bool = False, top_k: int | None = None
+    ) -> list[dict[str, Any]]:
+        """For each raw image feature its `label`, its `scores` and, from a multi-label adapter, its `labels`."""
+        logits, answers, multi_label = self._run(head, features), [], self.multi_label
+        for row in head.probabilities(logits):
+            scores, ranked = row.tolist(), row.argsort(descending=True, stable=True).tolist()
+            present = [index for index in ranked if scores[index] >= 0.5] if multi_label else []
+            shown = range(len(scores)) if top_k is None else ranked[: max(top_k, len(present))]
+            answer: dict[str, Any] = {"label": head.names[ranked[0]]}
+            answer |= {"labels": [head.names[index] for index in present]} if multi_label else {}
+            answers.append(answer | {"scores": {head.names[index]: scores[index] for index in shown}})
+        if allow_none and not multi_label:
+            fits_none = head.fits_none(features.to(self._backbone.device), logits.to(self._backbone.device))
+            for answer in itertools.compress(answers, fits_none.tolist()):
+                answer["label"] = None
+        return answers
 
-    def _new_zero_shot_features(self, stamp: str, labels: tuple[str, ...]) -> Tensor:
-        texts = [f"{ZERO_SHOT_TEXT} {read_as_words(label)}" for label in labels]
-        return self._adapter.frozen_features(tokenize(self.processor.tokenizer, texts, opening=True), ()).cpu()
+    def note_stock_weights(self) -> None:
+        """The towers are as they were loaded by name, so a pickle can do without them."""
+        self._stock_weights = self._weights_stamp()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._stock_weights == self._weights_stamp():
+            device = "cpu" if self._backbone.device.type == "cpu" else None
+            return type(self).from_pretrained, (self.saved(), device, self._backbone.model.dtype)
+        return type(self), (self.model, self.processor), {"card": self.card}
+
+    def _weights_stamp(self) -> object:
+        return revision_stamp([*self._backbone.vision_modules(), *self._backbone.text_modules()])
+
+    def _new_adapter(self, revision: str | None = None) -> Adapter:
+        origin = Origin(self._backbone.model.name_or_path or None, revision)
+        return new_adapter(self._backbone, Settings(), origin, self.processor.tokenizer)
+
+    @torch.no_grad()
+    def _run(self, head: Head | ProductHead, features: Tensor) -> Tensor:
+        return torch.cat([head(chunk.to(self._backbone.device)).cpu() for chunk in features.split(ROWS_AT_ONCE)])

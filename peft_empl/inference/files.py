@@ -1,13 +1,19 @@
 """Predictions for files and folders, as `peft-empl predict` reports them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from tqdm.auto import tqdm
 
 from ..data.images import UnreadableImageError, images_in
+from ..methods.prediction import Scoring
 from .classifier import PromptClassifier
+
+#: From this many files on, the cache is worth the time that it takes to hash the vision tower.
+MANY_FILES = 32
+SECONDS_BEFORE_PROGRESS = 3
 
 
 def expand(paths: Sequence[str]) -> list[str]:
@@ -21,24 +27,27 @@ def expand(paths: Sequence[str]) -> list[str]:
 
 
 def predict_files(
-    classifier: PromptClassifier, files: Sequence[str], classes: Sequence[str] | None, **options: Any
+    classifier: PromptClassifier,
+    files: Sequence[str],
+    classes: Sequence[str] | None,
+    scoring: Scoring,
+    allow_none: bool = False,
+    top_k: int | None = None,
 ) -> Iterator[dict[str, Any] | UnreadableImageError]:
     """An answer for each image, or the reason why it cannot be read."""
-    views = classifier.views if classes is None and len(classifier.views) > 1 else {}
-
-    def decode(file: str) -> tuple[str, Tensor] | UnreadableImageError:
-        try:
-            return file, classifier.encoder.pixels(file)
-        except UnreadableImageError as error:
-            return error
-
-    for batch in classifier.encoder.batches_of(decode, files):
-        yield from (result for result in batch if isinstance(result, UnreadableImageError))
-        if not (opened := [result for result in batch if isinstance(result, tuple)]):
-            continue
-        features = classifier.encoder.encode_pixels([pixels for _, pixels in opened])
-        answers = classifier.answers(features, classes or classifier.classes, **options)
-        by_view = {view: classifier.answers(features, names, **options) for view, names in views.items()}
-        for row, (file, _) in enumerate(opened):
-            extra = {"views": {view: by_view[view][row] for view in views}} if views else {}
-            yield {"image": file, **answers[row], **extra}
+    head, is_product = (
+        classifier.head(classes, scoring),
+        classes is None and not scoring.view and len(classifier.views) > 1,
+    )
+    views = {view: classifier.head(None, replace(scoring, view=view)) for view in classifier.views if is_product}
+    with tqdm(total=len(files), desc="Predicting", unit="image", delay=SECONDS_BEFORE_PROGRESS, leave=False) as bar:
+        for batch in classifier.encoder.encode_files(files, cached=len(files) >= MANY_FILES):
+            yield from batch.errors
+            if batch.files:
+                by_view = {
+                    view: classifier.answers(one, batch.features, allow_none, top_k) for view, one in views.items()
+                }
+                for row, answer in enumerate(classifier.answers(head, batch.features, allow_none, top_k)):
+                    extra = {"views": {view: by_view[view][row] for view in views}} if views else {}
+                    yield {"image": batch.files[row], **answer, **extra}
+            bar.update(len(batch.files) + len(batch.errors))

@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 
-from ..adapter.prompts import active_adapter
+from ..methods.prompts import Adapter
 from ..objectives.learners import unit
 
 
 @torch.no_grad()
-def nearest_words(model: Any, tokenizer: Any, count: int = 5) -> list[list[list[str]]]:
+def nearest_words(adapter: Adapter, tokenizer: Any, count: int = 5) -> list[list[list[str]]]:
     """For each prompt and each of its context tokens, the vocabulary's nearest entries by cosine."""
-    adapter = active_adapter(model)
-    table = unit(adapter.layer.weight[: len(tokenizer)])
+    table = unit(adapter.backbone.token_table.weight[: len(tokenizer)])
     return [
         [tokenizer.convert_ids_to_tokens(row) for row in (unit(prompt) @ table.T).topk(count).indices.tolist()]
         for prompt in adapter.context()

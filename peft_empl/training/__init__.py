@@ -1,6 +1,8 @@
 """Training an adapter on cached image features."""
 
+from .adding import add
 from .arguments import EMPLTrainingArguments
+from .job import fit
 from .trainer import EMPLTrainer
 
-__all__ = ["EMPLTrainer", "EMPLTrainingArguments"]
+__all__ = ["EMPLTrainer", "EMPLTrainingArguments", "add", "fit"]

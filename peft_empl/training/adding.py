@@ -1,21 +1,76 @@
 """Teaching an adapter new classes or images with no gradient step."""
 
-from ..adapter.prompts import active_adapter
-from ..adapter.statistics import add_images, check_fresh
-from ..data.labelled import LabelledImages
-from ..data.names import class_records
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ..adapter.live import snapshot
+from ..data.sources import describe, read_training_rows
+from ..data.splits import ReadOptions
+from ..hub.saved import SavedAdapter
 from ..inference import PromptClassifier
+from ..methods.learning import add_images, add_names
+from ..methods.names import class_names
+from ..methods.prediction import Scoring
 
 
-def add_to_statistics(classifier: PromptClassifier, data: LabelledImages, view: str | None = None) -> int:
-    """Add the images to the class statistics of the classifier's adapter. Returns how many were new to it."""
-    adapter, views = active_adapter(classifier.model), list(classifier.views)
-    if data.multi_label or classifier.multi_label:
-        raise ValueError("Multi-label adapters have no class statistics; train with `--from` instead.")
+def add(
+    adapter: str | os.PathLike[str] | SavedAdapter,
+    dataset: Any = None,
+    *,
+    names: Sequence[str] | None = None,
+    classes: Sequence[str] | None = None,
+    view: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    **reading: Any,
+) -> SavedAdapter:
+    """An adapter, or a base model, with more labelled images, or with classes that have only a name.
+
+    add("pets", "new-photos", names=["lynx"]).save_pretrained("more-pets")
+    """
+    saved, lines = added(adapter, dataset, names, classes, view, ReadOptions(**reading), base_model, device, dtype)
+    print(*lines, sep="\n", file=sys.stderr)
+    return saved
+
+
+def added(
+    source: str | os.PathLike[str] | SavedAdapter,
+    dataset: Any,
+    names: Sequence[str] | None,
+    classes: Sequence[str] | None,
+    view: str | None,
+    reading: ReadOptions,
+    base_model: str | os.PathLike[str] | None,
+    device: Any,
+    dtype: Any,
+) -> tuple[SavedAdapter, list[str]]:
+    """Also returns lines that say what was done."""
+    if dataset is None and not names:
+        raise ValueError("There is nothing to add: give a dataset or names.")
+    rows = None if dataset is None else read_training_rows(dataset, reading, classes).without_empty_classes()
+    classifier = PromptClassifier.from_pretrained(source, device, dtype, base_model=base_model)
+    adapter, views, lines = classifier.adapter, list(classifier.views), []
     if view is None and len(views) > 1:
         raise ValueError(f"The adapter is a product of views; say with `--view` which to add to: {', '.join(views)}.")
-    data = data.without_empty_classes()
-    classes = class_records(classifier.processor.tokenizer, data.classes, adapter.room)
-    check_fresh(adapter)
-    features, ids = classifier.encoder.encode_cached(data.images)
-    return add_images(adapter, view or views[0], classes, features, data.labels, ids)
+    view = adapter.state.parts_of(view or views[0])[0].view
+    by_name = class_names(adapter, names) if names else []
+
+    if rows is not None:
+        if rows.multi_label or classifier.multi_label:
+            raise ValueError("Multi-label adapters have no class statistics; train with `--from` instead.")
+        with_images = class_names(adapter, rows.classes)
+        adapter.check_fresh()
+        print(describe({"train": rows}), file=sys.stderr)
+        data = rows.encode(classifier.encoder)
+        lines.append(add_images(adapter, view, with_images, data.features, data.labels, data.ids).summary)
+    if by_name:
+        before = len(classifier.views[view])
+        add_names(adapter, view, by_name)
+        lines.append(f"Added {len(classifier.views[view]) - before} of the {len(by_name)} names as new classes.")
+    classifier.head(
+        scoring=Scoring(view=view)
+    )  # names that cannot be told apart are refused now, not when someone predicts
+    return SavedAdapter.of(snapshot(adapter)), lines

@@ -52,8 +52,8 @@ class EMPLTrainingArguments(TrainingArguments):
     ddp_find_unused_parameters: bool | None = False
 
     def __post_init__(self) -> None:
-        if self.max_steps == 0 or self.max_steps < -1:
-            raise ValueError(f"`max_steps` must be 1 or more, not {self.max_steps}.")
+        if self.max_steps < -1:
+            raise ValueError(f"`max_steps` must be 0 or more, not {self.max_steps}.")
         if not 0 <= (self.learning_rate or 0) < math.inf:
             raise ValueError(f"`learning_rate` must be a finite number, 0 or more, not {self.learning_rate}.")
         self.label_names = ["labels"]

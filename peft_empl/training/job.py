@@ -1,70 +1,186 @@
-"""A whole training run from a dataset's name: the steps behind `peft-empl train`."""
+"""A whole training run from a dataset's name: the steps behind `peft-empl train` and `fit`."""
 
-import warnings
-from dataclasses import replace
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import torch
+from accelerate.utils import patch_environment
 from peft import get_peft_model
 from transformers import set_seed
 
 from ..adapter import EMPLConfig
-from ..backbones.loading import DEFAULT_MODEL, load_base_model
-from ..data.sources import TrainingData
-from ..evaluation.report import report
+from ..backbones.loading import DEFAULT_MODEL, load_base_model, pick_device
+from ..data.sources import read_training_data
+from ..data.splits import ReadOptions
+from ..evaluation.estimate import estimate, left_out_fit
+from ..evaluation.report import score
+from ..hub.card import METRIC_TITLES, Result, with_interval
 from ..hub.saved import SavedAdapter
+from ..inference import PromptClassifier
+from ..state.settings import SETTING_NAMES
 from .arguments import EMPLTrainingArguments
-from .trainer import EMPLTrainer, results_of
+from .trainer import EMPLTrainer
 
 FIXED_BY_THE_CONTEXT = (
     *("init_text", "prefix_text", "num_virtual_tokens", "num_prompts", "class_position", "vocab_energy"),
 )
 
 
-def build_trainer(
-    data: TrainingData,
-    args: EMPLTrainingArguments,
-    settings: dict[str, Any],
-    preset: str | None = None,
-    model_name: str | None = None,
-    start_from: str | None = None,
-    dtype: str | None = None,
-) -> EMPLTrainer:
-    """`settings` are fields of `EMPLConfig` that differ from the preset's, or from those of `start_from`."""
-    set_seed(args.seed)
-    if start_from is None:
+@dataclass(frozen=True)
+class Options:
+    """The flags of `train`."""
+
+    model: str | os.PathLike[str] | None = None
+    classes: list[str] | None = None
+    shots: int | None = None
+    holdout: float | None = None
+    seed: int = 0
+    start_from: str | os.PathLike[str] | None = None
+    preset: str | None = None
+    max_steps: int | None = None
+    learning_rate: float | None = None
+    class_statistics: bool = True
+    device: Any = None
+    dtype: Any = None
+    save_steps: int | None = None
+    resume: bool = False
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    #: Fields of `EMPLConfig` that differ from the preset's, or from those of `start_from`.
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, flags: dict[str, Any]) -> "Options":
+        """Takes the flags that it knows out of the dictionary."""
+
+        def take(names: Any) -> dict[str, Any]:
+            return {name: flags.pop(name) for name in names if name in flags}
+
+        own = [one.name for one in fields(cls) if one.name not in ("reading", "settings")]
+        reading = ReadOptions(**take(one.name for one in fields(ReadOptions)))
+        return cls(**take(own), reading=reading, settings=take(SETTING_NAMES))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The figures of a run. The title says on which images."""
+
+    title: str
+    figures: dict[str, Any]
+    results: list[Result]
+    is_estimate: bool = False
+
+
+class Job:
+    def __init__(self, dataset: Any, output_dir: str, options: Options) -> None:
+        self.options = options
+        arguments = _arguments(output_dir, options)
+        self.data = read_training_data(
+            dataset, options.reading, options.classes, options.shots, options.holdout, options.seed
+        )
+        set_seed(options.seed)
+        model, processor = _model(options, arguments.device)
+        self.trainer = EMPLTrainer(model, arguments, train_dataset=self.data.train, processing_class=processor)
+        self.trainer.classifier.note_stock_weights()
+
+    def train(self) -> None:
+        trainer = self.trainer
+        trainer.check_data()
+        self.say(self.data.summary)
+        trainer.train(resume_from_checkpoint=self.options.resume)
+        if trainer.intake and self.options.start_from:
+            self.say(trainer.intake.summary)
+
+    def measure(self) -> Outcome:
+        """On the test rows, else by leaving training images out. Figures on seen images never go on the card."""
+        trainer, data, classifier = self.trainer, self.data, self.trainer.classifier
+        train, has_statistics = trainer.train_features, trainer.intake is not None
+        assert train is not None
+        scores, fair = trainer.test(data.test, data.name, str(data.test_split)) if data.test else (None, False)
+        if (
+            not fair
+            and has_statistics
+            and (result := estimate(classifier, train, left_out_fit(classifier, train), data.name))
+        ):
+            trainer.results = [result]
+            figures = {"accuracy": result.figure.value, "zero_shot_accuracy": result.zero_shot.value}
+            return Outcome(f"estimate, {result.images} images left out in turn", figures, [result], is_estimate=True)
+        scores = scores if scores and fair else score(classifier, train)
+        figures = scores.figures()
+        if has_statistics:
+            figures["prompt_only_accuracy"] = score(classifier, scores.data, prompt_only=True).figures()["accuracy"]
+        if fair:
+            return Outcome(f"{data.test_split}, {len(scores.data)} images", figures, trainer.results)
+        return Outcome("training images (not a test)", figures, [])
+
+    def say(self, message: str) -> None:
+        if self.trainer.is_world_process_zero():
+            print(message, file=sys.stderr, flush=True)
+
+
+def fit(dataset: Any, *, output_dir: str | os.PathLike[str] | None = None, **flags: Any) -> PromptClassifier:
+    """Train a classifier on anything that `--dataset` takes, or on a `Dataset`. The flags are those of `train`.
+
+    classifier = fit("photos", max_steps=0)
+    classifier.save_pretrained("out")
+    """
+    flags |= {"start_from": flags.pop("from")} if "from" in flags else {}
+    flags |= {"class_statistics": False} if flags.pop("no_class_statistics", False) else {}
+    options = Options.of(flags)
+    if flags:
+        raise TypeError(f"fit() has no argument {next(iter(flags))!r}.")
+    if output_dir is None and (options.save_steps or options.resume):
+        raise ValueError("Checkpoints need an `output_dir`.")
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(dataset, os.fspath(output_dir or scratch), options)
+        job.train()
+        if output_dir is not None:
+            job.trainer.save_model()  # an unreadable test image must not cost the adapter
+        outcome, classifier = job.measure(), job.trainer.classifier
+    for result in outcome.results:
+        job.say(f"{METRIC_TITLES[result.metric]} ({outcome.title}): {with_interval(result.figure)}")
+    classifier.card = job.trainer.saved_adapter().card
+    if output_dir is not None:
+        job.trainer.save_model()
+    return classifier
+
+
+def _arguments(output_dir: str, options: Options) -> EMPLTrainingArguments:
+    names = ("seed", "max_steps", "learning_rate", "save_steps", "class_statistics")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    given |= {"save_strategy": "steps", "save_total_limit": 2} if options.save_steps else {}
+    device = None if options.device is None else pick_device(options.device)
+    on_cpu = device is not None and device.type == "cpu"
+    with patch_environment(**{} if device is None or on_cpu else {"accelerate_torch_device": device}):
+        return EMPLTrainingArguments.from_preset(options.preset or "coop", output_dir, use_cpu=on_cpu, **given)
+
+
+def _model(options: Options, device: torch.device) -> tuple[Any, Any]:
+    if options.start_from is None:
+        settings, preset = options.settings, options.preset
         config = EMPLConfig.from_preset(preset, **settings) if preset else EMPLConfig(**settings)
-        base, processor = load_base_model(model_name or DEFAULT_MODEL, args.device, dtype)
-        model = get_peft_model(base, config)
-    else:
-        if preset:
-            raise ValueError("`--from` keeps the adapter's own settings, so it cannot be used with `--preset`.")
-        saved = _with_settings(SavedAdapter.load(start_from), settings)
-        base, processor = saved.load_base_model(model_name, args.device, dtype)
-        model = saved.attach_to(base, trainable=True)
-    return EMPLTrainer(model, args, train_dataset=data.train, processing_class=processor)
+        base, processor = load_base_model(os.fspath(options.model or DEFAULT_MODEL), device, options.dtype)
+        return get_peft_model(base, config), processor
+    if options.preset:
+        raise ValueError("`--from` keeps the adapter's own settings, so it cannot be used with `--preset`.")
+    saved = _with_settings(SavedAdapter.load(options.start_from), options.settings)
+    base, processor = saved.load_base_model(options.model, device, options.dtype)
+    return saved.attach_to(base, trainable=True), processor
 
 
-def measure(trainer: EMPLTrainer, data: TrainingData) -> dict[str, Any]:
-    """The figures on the test rows, which go on the card, or failing those on the training rows, which do not."""
-    rows = data.test or data.train
-    with warnings.catch_warnings(action=None if data.test else "ignore"):
-        encoded = trainer.encode(rows)
-        figures = report(trainer.classifier, rows, encoded)
-        if any(part["statistics"] for part in trainer.adapter.config.parts):
-            figures["prompt_only_accuracy"] = report(trainer.classifier, rows, encoded, prompt_only=True)["accuracy"]
-    if data.test_split:
-        trainer.results = results_of(figures, data.name, data.test_split)
-    return figures
-
-
-def _with_settings(saved: SavedAdapter, settings: dict[str, Any]) -> SavedAdapter:
+def _with_settings(saved: SavedAdapter, changes: dict[str, Any]) -> SavedAdapter:
+    state = saved.state
     for name in FIXED_BY_THE_CONTEXT:
-        if name in settings and settings[name] != getattr(saved.config, name):
-            raise ValueError(f"`{name}` cannot change with `--from`: the adapter has {getattr(saved.config, name)!r}.")
-    views = list(dict.fromkeys(part["view"] for part in saved.config.parts))
-    if len(views) > 1 and settings.get("view") not in views:
-        raise ValueError(f"The adapter is a product of views; say with `--view` which to train: {', '.join(views)}.")
-    config = replace(saved.config, **settings)
-    if len(views) == 1:
-        config.parts = [{**part, "view": config.view} for part in config.parts]
-    return replace(saved, config=config)
+        if name in changes and changes[name] != getattr(state.settings, name):
+            raise ValueError(
+                f"`{name}` cannot change with `--from`: the adapter has {getattr(state.settings, name)!r}."
+            )
+    if len(state.views) > 1 and changes.get("view") not in state.views:
+        views = ", ".join(state.views)
+        raise ValueError(f"The adapter is a product of views; say with `--view` which to train: {views}.")
+    state = replace(state, settings=replace(state.settings, **changes))
+    if len(state.views) == 1:
+        state = state.with_parts([replace(part, view=state.settings.view) for part in state.parts])
+    return SavedAdapter.of(state)

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
-from ..adapter.prompts import Adapter, TextPass, run_here
 from ..backbones import Backbone
+from ..methods.prompts import Adapter, TextPass, run_here
 
 # Below this width, converting the weights costs more than the faster products save.
 MIN_WIDTH_FOR_BFLOAT16 = 256

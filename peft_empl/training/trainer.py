@@ -1,30 +1,33 @@
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from sklearn.metrics import precision_recall_curve
+import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoProcessor, PrinterCallback, ProgressCallback, Trainer, set_seed
+from transformers import AutoProcessor, EvalPrediction, PrinterCallback, ProgressCallback, Trainer, set_seed
+from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 
-from ..adapter.prompts import active_adapter
-from ..adapter.records import are_codes
-from ..adapter.statistics import add_classes, add_images, check_fresh, drop_statistics
-from ..adapter.unseen import record_sampling_names
-from ..data.features import Encoded
+from ..adapter.live import active_adapter, snapshot
+from ..cache import digest
+from ..data.features import FeatureSet
 from ..data.labelled import LabelledImages
-from ..data.names import class_records
 from ..data.splits import ReadOptions
-from ..evaluation.report import report
-from ..hub.card import METRIC_TITLES, Result
+from ..data.unlabelled import images_of, lacks_labels
+from ..evaluation.report import Scores, score, unseen_rows, with_rivals
+from ..hub.card import Card, Result
 from ..hub.files import check_can_push, check_writable
 from ..hub.saved import SavedAdapter
 from ..inference import PromptClassifier
+from ..methods.learning import Intake
+from ..methods.names import class_names
+from ..objectives.learners import ranking_loss
+from . import checkpoints
 from .arguments import EMPLTrainingArguments
+from .habits import card_metadata, warn_of_ignored
+from .intake import check_names, fit_label_threshold, take_in
 from .steps import FeatureBatches, Progress, bfloat16_pays, texts_shared_out
-
-THRESHOLD_IMAGES = 4096
 
 
 class EMPLTrainer(Trainer):
@@ -52,26 +55,32 @@ class EMPLTrainer(Trainer):
         check_writable(args.output_dir)
         self.adapter = active_adapter(model)
         if processing_class is None:
-            name = self.adapter.config.base_model_name_or_path
-            if not name:
+            config = self.adapter.config
+            if not (name := config.base_model_name_or_path):
                 raise ValueError("Pass the model's processor as `processing_class`.")
-            processing_class = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+            processing_class = AutoProcessor.from_pretrained(name, revision=config.revision, trust_remote_code=False)
         if not (hasattr(processing_class, "tokenizer") and hasattr(processing_class, "image_processor")):
             raise TypeError("`processing_class` must be the model's whole processor, as from `AutoProcessor`.")
-        self.adapter.tokenizer = processing_class.tokenizer
+        self.adapter.use_tokenizer(processing_class.tokenizer)
         self.classifier = PromptClassifier(model, processing_class)
-        #: What the model card reports. `evaluate` fills it.
-        self.results: list[Result] = []
+        warn_of_ignored(self.adapter, args, trainer_options)
+        #: The training images as the last `train` saw them, and what became of them in the statistics.
+        self.train_features: FeatureSet | None = None
+        self.intake: Intake | None = None
+        self._results: dict[str, list[Result]] = {}
+        self._card_metadata: dict[str, Any] = {}
         self._terms: dict[str, Tensor] = {}
-        self._trained_ids = torch.empty(0, dtype=torch.int64)
+        self._loaded_best = False
+        self._columns = ReadOptions(args.label_column, args.image_column)
 
-        train_dataset, eval_dataset = (
-            None if rows is None else LabelledImages.of(rows, ReadOptions(args.label_column, args.image_column))
-            for rows in (train_dataset, eval_dataset)
-        )
         if train_dataset is not None:
+            train_dataset = self._read(train_dataset)
             counts = train_dataset.counts.float()
             args = args.for_shots(counts[counts > 0].mean().item())
+        if isinstance(eval_dataset, dict):
+            eval_dataset = {name: self._read(rows) for name, rows in eval_dataset.items()}
+        elif eval_dataset is not None:
+            eval_dataset = self._read(eval_dataset)
         args._n_gpu = min(args.n_gpu, 1)  # DataParallel would split the class names as if they were a batch
         # The Trainer is not given the processor: it would write the tokenizer's special ids into the model's config.
         super().__init__(model, args, train_dataset=train_dataset, eval_dataset=eval_dataset, **trainer_options)
@@ -80,70 +89,64 @@ class EMPLTrainer(Trainer):
         self.remove_callback(ProgressCallback)
         self.add_callback(Progress)
 
+    # Training
+
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True and not any(Path(self.args.output_dir).glob("checkpoint-*")):
-            raise ValueError(f"There is no checkpoint in {self.args.output_dir!r} to resume from.")
-        if self.train_dataset is None:
-            raise ValueError("Training needs a `train_dataset`.")
-        if not self.adapter.tensors["empl_context"].requires_grad:
-            raise ValueError("The adapter is frozen; load it with `is_trainable=True`.")
-        data = self.train_dataset.without_empty_classes()
-        if len(data.classes) < 2:
-            raise ValueError(f"Training needs two classes or more; the data has only {data.classes[0]!r}.")
-        input_ids, encoded = self._take_in(data)
-        size, seed = self.args.per_device_train_batch_size, self.args.seed
+        args, adapter = self.args, self.adapter
+        checkpoint = checkpoints.to_resume(args.output_dir, resume_from_checkpoint) if resume_from_checkpoint else None
+        data = self._take_in(checkpoint)
+        names = [name.token_ids for name in class_names(adapter, data.classes)]
+        input_ids = adapter.backbone.frame(names, adapter.state.base.special_tokens)[0]
+        pooled, size = data.features[:, : adapter.backbone.feature_size], args.per_device_train_batch_size
         self._batches = FeatureBatches(
-            input_ids, encoded.features, data.labels, size, lambda: seed + int(self.state.epoch or 0)
+            input_ids, pooled, data.labels, size, lambda: args.seed + int(self.state.epoch or 0)
         )
-        self.results = []
-        set_seed(self.args.seed)
-        output = super().train(resume_from_checkpoint, **kwargs)
+
+        set_seed(args.seed)
+        output = super().train(checkpoint, **kwargs) if args.max_steps else TrainOutput(0, 0.0, {})
         self.model.eval()
         if data.multi_label:
-            self._fit_label_threshold(data, encoded.features)
+            fit_label_threshold(self.classifier, data)
+        adapter.store(replace(adapter.state, history=self._history()))
         return output
 
-    def _take_in(self, data: LabelledImages) -> tuple[Tensor, Encoded]:
-        """Check the names, encode the images, and record both in the adapter."""
-        adapter, config = self.adapter, self.adapter.config
-        classes = class_records(adapter.tokenizer, data.classes, adapter.room)
-        names = [tuple(record["token_ids"]) for record in classes]
-        if are_codes(classes):
-            warnings.warn(
-                f"Labels such as {data.classes[0]!r} mean nothing to the model. Name the classes in words (rename the "
-                "folders, or add a column of names) to gain from what it knows.",
-                stacklevel=2,
-            )
-        config.multi_label = data.multi_label
-        config.excluded_words = list(dict.fromkeys(config.excluded_words + data.left_out))
-        record_sampling_names(adapter, names)
-        with_statistics = self.args.class_statistics and not data.multi_label
-        if with_statistics:
-            check_fresh(adapter)
-        else:
-            drop_statistics(adapter)
-        add_classes(adapter, config.view, classes)
+    def check_data(self) -> Any:
+        """All that can be refused before an image is encoded. Returns the training rows."""
+        if self.train_dataset is None:
+            raise ValueError("Training needs a `train_dataset`.")
+        if self.args.max_steps and not self.adapter.state.contexts.requires_grad:
+            raise ValueError("The adapter is frozen; load it with `is_trainable=True`.")
+        rows = self.train_dataset.without_empty_classes()
+        check_names(self.adapter, list(rows.classes), rows.multi_label, self._keeps_statistics(rows))
+        return rows
 
-        encoded = self.encode(data)
-        self._trained_ids = encoded.ids
-        if with_statistics:
-            add_images(adapter, config.view, classes, encoded.features, data.labels, encoded.ids)
-        return adapter.backbone.frame(names, config.record["special_tokens"])[0], encoded
+    def _take_in(self, checkpoint: str | None) -> FeatureSet:
+        rows, before = self.check_data(), self.adapter.state
+        data, left_out = self.encode(rows), getattr(rows, "left_out", [])
+        self.intake = take_in(self.adapter, data, left_out, self._keeps_statistics(rows))
+        if checkpoint:
+            try:
+                checkpoints.check_same_run(checkpoint, self.adapter.state, checkpoints.digest_of(data))
+            except ValueError:
+                self.adapter.store(before)
+                raise
+        self.train_features, self._results, self._loaded_best = data, {}, False
+        return data
 
-    def encode(self, data: LabelledImages) -> Encoded:
+    def _keeps_statistics(self, rows: Any) -> bool:
+        return self.args.class_statistics and not rows.multi_label
+
+    def _read(self, rows: Any) -> LabelledImages | FeatureSet:
+        return rows if isinstance(rows, FeatureSet) else LabelledImages.of(rows, self._columns)
+
+    def encode(self, rows: LabelledImages | FeatureSet) -> FeatureSet:
+        if isinstance(rows, FeatureSet):
+            return rows
         encoder, state = self.classifier.encoder, self.accelerator
-        if state.num_processes > 1:  # each process fills the cache with its share
-            encoder.encode_cached(data.images[state.process_index :: state.num_processes], self._shows_progress)
+        if state.num_processes > 1 and not rows.holds_features:  # each process fills the cache with its share
+            encoder.encode_cached(rows.images[state.process_index :: state.num_processes], self._shows_progress)
             state.wait_for_everyone()
-        return encoder.encode_cached(data.images, self._shows_progress)
-
-    def _fit_label_threshold(self, data: LabelledImages, features: Tensor) -> None:
-        """The logit above which a label counts as present: the one with the best F1 on the training images."""
-        rows = slice(None, None, -(-len(data) // THRESHOLD_IMAGES))
-        logits = self.classifier.logits(features[rows], data.classes)
-        precision, recall, thresholds = precision_recall_curve(data.labels[rows].flatten(), logits.flatten())
-        best = np.argmax((precision * recall / np.maximum(precision + recall, 1e-12))[:-1])
-        self.adapter.config.label_threshold = float(thresholds[max(best - 1, 0) : best + 1].mean())
+        return rows.encode(encoder, self._shows_progress)
 
     @property
     def _shows_progress(self) -> bool:
@@ -157,15 +160,15 @@ class EMPLTrainer(Trainer):
         fast = bfloat16_pays(backbone) if self.args.fast_steps is None else self.args.fast_steps
         precision = torch.autocast(backbone.device.type, torch.bfloat16, enabled=fast)
         with precision, texts_shared_out(self.adapter, self.accelerator):
-            outputs = model(**inputs, loss_only=True)
+            outputs = model(**inputs, loss_only=True, view=self.adapter.settings.view)
         self._check_finite("loss", outputs["loss"])
         self._terms = {name: term for name, term in outputs.items() if name != "loss"}
         return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
-        if not self.args.fp16:  # its loss scaler expects overflows, and skips those steps
-            self._check_finite("gradient", self.adapter.tensors["empl_context"].grad.abs().max())  # type: ignore[union-attr]
+        if self.accelerator.scaler is None:  # a loss scaler expects overflows, and skips those steps
+            self._check_finite("gradient", self.adapter.state.contexts.grad.abs().max())  # type: ignore[union-attr]
         return loss
 
     def _check_finite(self, name: str, value: Tensor) -> None:
@@ -180,40 +183,117 @@ class EMPLTrainer(Trainer):
             logs |= {name: term.item() for name, term in self._terms.items()}
         super().log(logs, *args, **kwargs)
 
+    # Evaluation
+
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
-        """The adapter's metrics and the base model's, choosing among the evaluation set's own classes."""
+        """The adapter's metrics and the base model's. Training images among the rows are left out."""
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         if rows is None:
             raise ValueError("Evaluation needs an `eval_dataset`.")
-        data = LabelledImages.of(rows, ReadOptions(self.args.label_column, self.args.image_column))
-        encoded = self.encode(data)
-        figures = report(self.classifier, data, encoded)
-        if not torch.isin(encoded.ids, self._trained_ids).any():  # the card shows no training accuracy
-            self.results = results_of(figures, "evaluation set", str(data.rows.split or "evaluation"))
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items() if isinstance(value, float)}
+        if isinstance(rows, str):
+            rows = self.eval_dataset[rows]
+        if isinstance(rows, dict):
+            every = (self.evaluate(one, metric_key_prefix=f"{metric_key_prefix}_{name}") for name, one in rows.items())
+            return {key: value for metrics in every for key, value in metrics.items()}
+        rows = self._read(rows)
+        split = str(rows.rows.split or "evaluation") if isinstance(rows, LabelledImages) else "evaluation"
+        metrics = self._metrics(self.test(rows, "evaluation set", split)[0], metric_key_prefix)
         self.log(dict(metrics))
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
+    def test(self, rows: LabelledImages | FeatureSet, dataset: str, split: str) -> tuple[Scores, bool]:
+        """The scores, and whether they are of unseen images. Only such go on the card."""
+        data = with_rivals(self.classifier, self.encode(rows))
+        trained = [self.adapter.state.image_ids, *([self.train_features.ids] if self.train_features else [])]
+        fair = bool((unseen := unseen_rows(data, torch.cat(trained))).any())
+        scores = score(self.classifier, data.select(unseen) if fair else data)
+        if fair:
+            others = [result for result in self.results if result.split not in (split, None)]
+            self.results = others + scores.results(dataset, split)
+        return scores, fair
+
+    def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> Any:
+        """Logits for every row, with or without labels."""
+        if not isinstance(test_dataset, FeatureSet | LabelledImages) and lacks_labels(test_dataset, self._columns):
+            encoded = self.classifier.encoder.encode_cached(
+                images_of(test_dataset, self._columns), self._shows_progress
+            )
+            return PredictionOutput(self.classifier.logits(encoded.features).numpy(), None, {})
+        scores = score(self.classifier, with_rivals(self.classifier, self.encode(self._read(test_dataset))))
+        metrics = self._metrics(scores, metric_key_prefix)
+        self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
+        return PredictionOutput(scores.logits.numpy(), scores.data.labels.numpy(), metrics)
+
+    def _metrics(self, scores: Scores, prefix: str) -> dict[str, Any]:
+        logits, labels = scores.logits, scores.data.labels
+        metrics = {name: value for name, value in scores.figures().items() if isinstance(value, float)}
+        metrics["loss"] = (ranking_loss if scores.data.multi_label else F.cross_entropy)(logits, labels).item()  # type: ignore[operator]
+        if self.compute_metrics is not None:
+            logits = (
+                logits
+                if self.preprocess_logits_for_metrics is None
+                else self.preprocess_logits_for_metrics(logits, labels)
+            )
+            metrics |= denumpify_detensorize(self.compute_metrics(EvalPrediction(logits.numpy(), labels.numpy())))
+        return {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value for name, value in metrics.items()}
+
+    # Saving
+
+    @property
+    def results(self) -> list[Result]:
+        """What the card reports. Each was measured with the context that the adapter has now."""
+        return self._results.get(digest([self.adapter.state.contexts]), [])
+
+    @results.setter
+    def results(self, results: list[Result]) -> None:
+        self._results[digest([self.adapter.state.contexts])] = results
+
     def saved_adapter(self) -> SavedAdapter:
         """A copy of the adapter, with the recipe and results for its card."""
-        saved, args = SavedAdapter.of_model(self.model), self.args
-        saved.results = self.results
-        if self.state.global_step:
-            saved.recipe = {
-                "training_images": len(self.train_dataset),
-                "steps": self.state.global_step,
-                "optim": args.optim.value,
-                "learning_rate": args.learning_rate,
-                "lr_scheduler_type": args.lr_scheduler_type.value,
-                "seed": args.seed,
-            }
-        return saved
+        state = replace(snapshot(self.adapter), history=self._history())
+        return SavedAdapter.of(state, Card(self.results, self._card_metadata))
+
+    def _history(self) -> dict[str, Any]:
+        args, state = self.args, self.state
+        if self.train_features is None:
+            return dict(self.adapter.state.history)
+        steps = state.best_global_step if self._loaded_best else state.global_step
+        optimiser = {
+            "optim": args.optim.value,
+            "learning_rate": args.learning_rate,
+            "lr_scheduler_type": args.lr_scheduler_type.value,
+        }
+        return {
+            "training_images": len(self.train_features),
+            "steps": steps,
+            **(optimiser if steps else {}),
+            "seed": args.seed,
+        }
+
+    def create_model_card(self, **options: Any) -> None:
+        """Save the adapter with its card, which from now on has the given `license`, `language`, `tags` and so on."""
+        self._card_metadata |= card_metadata(options)
+        self._save()
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         # The Trainer's own would add a pickle of the arguments.
         if self.args.should_save:
             self.saved_adapter().save_pretrained(output_dir or self.args.output_dir)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.args.should_save and self.train_features:
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            checkpoints.begin(folder, checkpoints.digest_of(self.train_features))
+        super()._save_checkpoint(model, trial)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Only the context: the statistics are those of the same images."""
+        self.adapter.state.contexts.data.copy_(SavedAdapter.load(resume_from_checkpoint).state.contexts)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+        self._loaded_best = True
 
     def init_hf_repo(self, token: str | None = None) -> None:
         """Runs on construction if `push_to_hub` is set, so that a missing token is reported before training."""
@@ -225,10 +305,17 @@ class EMPLTrainer(Trainer):
         """Checkpoints hold pickled optimiser state, so they stay local."""
 
     def push_to_hub(
-        self, commit_message: str | None = None, token: str | None = None, revision: str | None = None, **_: Any
+        self,
+        commit_message: str | None = None,
+        token: str | None = None,
+        revision: str | None = None,
+        blocking: bool = True,
+        **card_options: Any,
     ) -> Any:
         """Save the adapter in `output_dir`, then upload it as `hub_model_id`."""
-        self.save_model(_internal_call=True)
+        if not blocking:
+            warnings.warn("`blocking=False` is ignored: an adapter is uploaded at once.", stacklevel=2)
+        self.create_model_card(**card_options)
         if not self.is_world_process_zero():
             return None
         args = self.args
@@ -240,9 +327,3 @@ class EMPLTrainer(Trainer):
             commit_message,
             revision or args.hub_revision,
         )
-
-
-def results_of(figures: dict[str, Any], dataset: str, split: str) -> list[Result]:
-    """The headline figures of a report."""
-    metrics = [metric for metric in METRIC_TITLES if metric in figures]
-    return [Result(dataset, split, metric, figures[metric], figures[f"zero_shot_{metric}"]) for metric in metrics]

@@ -2,10 +2,10 @@ import dataclasses
 import random
 
 import pytest
+from peft_empl.adapter.validation import RANGES
 
 from peft_empl import EMPLConfig
 from peft_empl.adapter.config import PRESETS
-from peft_empl.adapter.validation import RANGES
 
 
 @pytest.mark.parametrize("name", RANGES)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import context_of
-
 from peft_empl.adapter.prompts import active_adapter
 from peft_empl.adapter.unseen import bundled_nouns, draw_unseen
+from tiny import context_of
+
 from peft_empl.backbones.loading import tokenize
 
 WORDS = ["cat", "dog", "boat"]

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from peft_empl.algebra.discriminant import Discriminant, draw_features, fit_discriminant, share_out
 from sklearn.covariance import empirical_covariance
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize
 
-from peft_empl.algebra.discriminant import Discriminant, draw_features, fit_discriminant, share_out
 from peft_empl.algebra.statistics import far_from_all, measure, merge, truncate
 
 SIZE = 12

@@ -3,11 +3,11 @@ import random
 import pytest
 import torch
 from peft import PeftModel
+from peft_empl.adapter.prompts import active_adapter
+from peft_empl.adapter.statistics import merged_statistics
 from tiny import COLORS, context_of, picture, rows
 
 from peft_empl import PromptClassifier, compose
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.statistics import merged_statistics
 from peft_empl.hub.saved import SavedAdapter
 
 NAMES = [*COLORS, "zebra"]

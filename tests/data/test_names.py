@@ -1,5 +1,4 @@
 import pytest
-
 from peft_empl.data.names import class_records, read_as_words
 
 

@@ -2,9 +2,9 @@ import io
 
 import pytest
 import torch
+from peft_empl.adapter.views import names_by_view
 from tiny import CLASSES, rows
 
-from peft_empl.adapter.views import names_by_view
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.evaluation import diagnostics, plots
 

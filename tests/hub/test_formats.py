@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from peft_empl.adapter.validation import FORMAT_VERSION
 from tiny import ROOT, picture
 
 from peft_empl import PromptClassifier, compose
-from peft_empl.adapter.validation import FORMAT_VERSION
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))

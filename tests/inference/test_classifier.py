@@ -2,10 +2,10 @@ import pytest
 import torch
 import transformers as tf
 from peft import LoraConfig, PeftModel, inject_adapter_in_model
+from peft_empl.adapter.prompts import Adapter
 from tiny import CLASSES, context_of, picture, rows
 
 from peft_empl import PromptClassifier
-from peft_empl.adapter.prompts import Adapter
 
 IMAGES = [picture(name, 99) for name in CLASSES]
 BETWEEN = picture("owl")  # of no trained class, so that its scores are not all 0 and 1

@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import context_of
-
 from peft_empl.adapter.prompts import active_adapter
 from peft_empl.adapter.sampling import chain_over
+from tiny import context_of
+
 from peft_empl.objectives.langevin import energy
 
 NAMES = [(5,), (6, 7), (8, 9, 10), (11,), (12, 13)]

@@ -4,11 +4,11 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import PeftModel
+from peft_empl.adapter.unseen import draw_unseen
 from tiny import CLASSES, context_of, launch, picture, rows, write_folder
 from transformers import TrainerCallback
 
 from peft_empl import PromptClassifier
-from peft_empl.adapter.unseen import draw_unseen
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.hub.saved import SavedAdapter
 

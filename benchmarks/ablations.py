@@ -1,0 +1,47 @@
+"""Prompt Algebra's ablations on the two halves of a set. Accuracy chooses among all the classes."""
+
+from matplotlib.figure import Figure
+from runner import Runner, Table, flags, halves, load
+
+from peft_empl import compose
+
+CHANGES = {
+    "the paper's recipe": {},
+    "no regulariser": {"regularizer": None},
+    "no projector": {"vocab_energy": None},
+    "neither": {"vocab_energy": None, "regularizer": None},
+    "spectral energy 0.5": {"vocab_energy": 0.5},
+    "spectral energy 0.99": {"vocab_energy": 0.99},
+    "2 tokens": {"num_virtual_tokens": 2},
+    "4 tokens": {"num_virtual_tokens": 4},
+    "regulariser's weight 0.1": {"regularizer_weight": 0.1},
+    "regulariser's weight 10": {"regularizer_weight": 10.0},
+}
+
+parser = flags(__doc__)
+parser.add_argument("--plot", help="draw accuracy along the weight between the two adapters to this file")
+args = parser.parse_args()
+runner, train, test = Runner(args), load(args.dataset, "train"), load(args.dataset, "test")
+
+
+def parts(seed, **settings):
+    rows = [train.sample(16, seed).keep(classes) for classes in halves(train.classes)]
+    return [runner.train_method("algebra, regularised", half, seed, **settings) for half in rows]
+
+
+table = Table("change", "first part", "second part", "linear composite")
+for name, settings in CHANGES.items():
+    runs = [[*pair, compose(pair, method="linear")] for pair in (parts(seed, **settings) for seed in args.seeds)]
+    table.row(name, [[runner.accuracy(adapter, test) for adapter in run] for run in runs])
+
+if args.plot:
+    weights, pair = [step / 10 for step in range(11)], parts(args.seeds[0])
+    composites = [compose(pair, [1 - weight, weight], "linear") for weight in weights]
+    figure = Figure((6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name, classes in zip(["first half", "second half", "all"], [*halves(test.classes), test.classes], strict=True):
+        accuracies = [100 * runner.accuracy(composite, test.keep(classes)) for composite in composites]
+        axes.plot(weights, accuracies, marker="o", label=name)
+    axes.set(xlabel="weight of the second half's adapter", ylabel="test accuracy (%)")
+    axes.legend()
+    figure.savefig(args.plot)

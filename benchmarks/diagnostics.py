@@ -1,0 +1,35 @@
+"""Pictures of what EMPL does on the base classes: its curves, the modality gap and the virtual prompts."""
+
+import json
+from pathlib import Path
+
+import torch
+from peft_empl.adapter.prompts import active_adapter
+from peft_empl.adapter.views import names_by_view
+from runner import DEFAULTS, Runner, flags, halves, load
+
+from peft_empl.evaluation import diagnostics, plots
+
+parser = flags(__doc__)
+parser.add_argument("--output_dir", type=Path, default=Path("docs/images"))
+args = parser.parse_args()
+runner, seed, train = Runner(args), args.seeds[0], load(args.dataset, "train")
+train = train.keep(halves(train.classes)[0]).sample(16, seed)
+test = load(args.dataset, "test").keep(train.classes)
+
+gaps = {}
+for method in ("CoOp", DEFAULTS):
+    adapter = active_adapter(runner.classifier(runner.train_method(method, train, seed)).model)
+    (names,) = names_by_view(adapter.config).values()
+    with torch.no_grad():
+        plain = adapter.frozen_features(names, adapter.config.record["init_ids"])
+        for title, texts in {"zero-shot": plain, method: adapter.features(names, adapter.context())}.items():
+            gaps[title] = diagnostics.modality_gap(runner.encode(test).features, texts.mean(1).cpu(), test.labels)
+plots.gap_plot(gaps).savefig(args.output_dir / "gap.png")
+
+history = json.loads((runner.last_folder / "trainer_state.json").read_text())["log_history"]
+plots.curves_plot(history).savefig(args.output_dir / "curves.png")
+
+few = train.sample(4, seed)
+embeddings = diagnostics.virtual_prompts(adapter, names, runner.encode(few).features, few.labels)
+plots.prompts_plot(*embeddings, few.labels, few.classes).savefig(args.output_dir / "prompts.png")

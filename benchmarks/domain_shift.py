@@ -1,0 +1,20 @@
+"""Domain shift: train on one style of image, then test on each value of the test split's `domain` column."""
+
+from runner import DEFAULTS, Runner, Table, flags, load
+
+args = flags(__doc__, methods=["zero-shot", "CoOp", DEFAULTS]).parse_args()
+runner, train = Runner(args), load(args.dataset, "train")
+test, domains = load(args.dataset, "test"), load(args.dataset, "test", "domain")
+tests = [test.select(domains.labels == index) for index in range(len(domains.classes))]
+
+
+def scores(adapter):
+    return [runner.accuracy(adapter, rows) for rows in (*tests, test)]
+
+
+table = Table("method", *domains.classes, "all")
+for method in args.methods:
+    adapters = [runner.train_method(method, train, seed) for seed in args.seeds]
+    table.row(method, [scores(adapter) for adapter in adapters])
+    if method == DEFAULTS:
+        table.row(f"{method}, with statistics", [scores(runner.with_statistics(one, train)) for one in adapters])

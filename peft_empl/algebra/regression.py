@@ -1,0 +1,32 @@
+"""What class statistics give: a ridge regression onto the classes, and draws that stand in for images."""
+
+import torch
+from torch import Tensor
+
+from .statistics import ClassStatistics
+
+# The usual squared distance of a unit feature from its class's mean. It counts as one image more in Σ.
+USUAL_SPREAD = 0.2
+
+
+def regress(statistics: ClassStatistics, ridge: float) -> tuple[Tensor, Tensor]:
+    """The weights, (classes, size), and biases that best give one-hot labels, with every class counted alike."""
+    present = statistics.counts > 0
+    shots, centre = statistics.counts[present].mean(), statistics.means[present].mean(0)
+    offsets = (statistics.means - centre) * present[:, None]
+    # The total scatter is rowsᵀ rows + diag(diagonal). Solve in the smaller of the two spaces.
+    rows, diagonal = torch.cat([statistics.factors, shots.sqrt() * offsets]), statistics.residual + ridge
+    if len(rows) < statistics.size:
+        solved = torch.linalg.solve(torch.eye(len(rows)) + rows / diagonal @ rows.T, rows / diagonal)
+        weight = shots.sqrt() * solved[len(statistics.factors) :]
+    else:
+        weight = torch.linalg.solve(rows.T @ rows + diagonal.diag(), shots * offsets.T).T
+    return weight, 1 / int(present.sum()) - weight @ centre
+
+
+def draw_features(statistics: ClassStatistics, per_class: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Draws from N(m_c, Σ) for every class, and their labels."""
+    labels, size = torch.arange(len(statistics.means)).repeat_interleave(per_class), statistics.size
+    covariance = (statistics.scatter() + USUAL_SPREAD / size * torch.eye(size)) / (statistics.degrees_of_freedom + 1)
+    noise = torch.randn(len(labels), size, generator=generator) @ torch.linalg.cholesky(covariance).float().T
+    return statistics.means.float()[labels] + noise, labels

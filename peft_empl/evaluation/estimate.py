@@ -1,0 +1,28 @@
+"""How good a classifier is, told from its training images alone: each is scored as if it had been left out."""
+
+from ..data.features import FeatureSet
+from ..heads.fitting import Fit
+from ..hub.card import Result
+from ..inference import PromptClassifier
+from ..methods.learning import fit_on
+from ..methods.names import class_names
+from .intervals import wilson
+
+
+def left_out_fit(classifier: PromptClassifier, data: FeatureSet, **options: int) -> Fit:
+    """Of the class statistics and the frozen text. A tuned prompt has seen these images, so it has no part."""
+    return fit_on(
+        classifier.adapter, class_names(classifier.adapter, data.classes), data.features, data.labels, **options
+    )
+
+
+def estimate(classifier: PromptClassifier, data: FeatureSet, fit: Fit, dataset: str) -> Result | None:
+    """None where no class has two unlike images. Near copies count once toward the interval."""
+    if not fit.has_peers.any():
+        return None
+    judged, independent = data.select(fit.rows[fit.has_peers]), len(fit.groups[fit.has_peers].unique())
+    figure, zero_shot = (
+        wilson((logits.argmax(1) == judged.labels).float().mean().item(), independent)
+        for logits in (fit.logits[fit.has_peers], classifier.zero_shot_logits(judged.features, data.classes))
+    )
+    return Result(dataset, None, "accuracy", len(judged), figure, zero_shot)

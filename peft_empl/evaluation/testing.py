@@ -1,0 +1,116 @@
+"""A classifier on a dataset's held-out rows: the steps behind `peft-empl evaluate`."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..data.columns import plain
+from ..data.labelled import LabelledImages
+from ..data.sources import describe, read_test_rows
+from ..data.splits import ReadOptions, load_splits
+from ..hub.card import Result
+from ..inference import PromptClassifier
+from ..messages import some
+from ..methods.names import class_names
+from ..methods.prediction import Scoring
+from ..state.views import pair_name
+from .report import score, unseen_rows, with_rivals
+
+
+class Test:
+    """Reads and checks the rows. `run` encodes and scores them."""
+
+    def __init__(
+        self,
+        classifier: PromptClassifier,
+        dataset: Any,
+        reading: ReadOptions,
+        split: str | None,
+        classes: Sequence[str] | None,
+        scoring: Scoring,
+    ) -> None:
+        self.classifier, self.scoring, self.has_choice = classifier, scoring, bool(classes)
+        splits = load_splits(dataset, reading)
+        columns, views = {plain(name) for rows in splits.values() for name in rows.column_names}, list(classifier.views)
+        in_columns = reading.label_column is None and len(views) > 1 and {plain(view) for view in views} <= columns
+
+        def rows_of(column: str | None) -> tuple[str, LabelledImages]:
+            return read_test_rows(splits, replace(reading, label_column=column), split)
+
+        #: For a product whose views are all columns of the data.
+        self.by_view = {view: rows_of(view)[1] for view in views if in_columns and scoring.view is None}
+        self.split, rows = rows_of((scoring.view or views[0]) if in_columns else reading.label_column)
+        rows = self._as_pairs(rows) if self.by_view else rows
+        self.rows = _among(rows, classes) if classes else rows
+        class_names(classifier.adapter, self.rows.classes)  # a bad name stops us before encoding
+        if (
+            self.split == "train"
+            and not split
+            and classifier.adapter.state.recipes.keys() < {*views}
+            and classifier.classes
+        ):
+            warnings.warn(
+                "The data has no test split. If the adapter trained on it, this is training accuracy.", stacklevel=2
+            )
+
+    @property
+    def summary(self) -> str:
+        return describe({self.split: self.rows})
+
+    def run(self, list_mistakes: bool = False) -> tuple[dict[str, Any], list[Result]]:
+        classifier, scoring = self.classifier, self.scoring
+        data = self.rows.encode(classifier.encoder)
+        unseen = unseen_rows(data, classifier.adapter.state.image_ids)
+        rows, data = (self.rows.select(unseen), data.select(unseen)) if unseen.any() else (self.rows, data)
+        options = {"prompt_only": scoring.prompt_only, "samples": scoring.samples}
+        among = data if self.has_choice else with_rivals(classifier, data, scoring.view)
+        scores = score(classifier, among, view=scoring.view, **options)
+        figures = {"split": self.split, **scores.figures()}
+
+        for view, of_view in self.by_view.items():
+            labels = of_view.labels[torch.isin(of_view.positions, rows.positions)]
+            alone = with_rivals(classifier, replace(data, labels=labels, classes=of_view.classes), view)
+            figures.setdefault("views", {})[view] = score(classifier, alone, view=view, **options).figures()
+        if list_mistakes:
+            figures["mistakes"] = [
+                {
+                    "image": rows.name_of(row),
+                    "label": rows.label_of(row),
+                    "predicted": among.classes[int(scores.logits[row].argmax())],
+                }
+                for row in scores.wrong_rows()
+            ]
+        return figures, scores.results("", self.split)
+
+    def _as_pairs(self, rows: LabelledImages) -> LabelledImages:
+        """The rows that have a label in every view, labelled with their pair."""
+        for of_view in self.by_view.values():
+            if of_view.multi_label:
+                raise ValueError("The views of a product need one label an image.")
+            rows = rows.select(torch.isin(rows.positions, of_view.positions))
+        labels = torch.stack(
+            [one.labels[torch.isin(one.positions, rows.positions)] for one in self.by_view.values()], 1
+        )
+        pairs, places = labels.unique(dim=0, return_inverse=True)
+        names = [
+            pair_name(
+                self.classifier.adapter.state,
+                {view: one.classes[index] for (view, one), index in zip(self.by_view.items(), pair, strict=True)},
+            )
+            for pair in pairs.tolist()
+        ]
+        columns = (rows.columns[0], *(one.columns[1] for one in self.by_view.values()))
+        return replace(rows, classes=names, labels=places, columns=columns)
+
+
+def _among(rows: LabelledImages, classes: Sequence[str]) -> LabelledImages:
+    places = rows.find(classes)
+    if all(place is None for place in places):
+        raise ValueError(f"The class {classes[0]!r} is not in the data, which has {some(rows.classes, 20)}.")
+    if rivals := [name for name, place in zip(classes, places, strict=True) if place is None]:
+        warnings.warn(f"The data has no image of {some(rivals)}, which only compete.", stacklevel=2)
+    names = [name if place is None else rows.classes[place] for name, place in zip(classes, places, strict=True)]
+    return rows.keep(names, allow_new=True)

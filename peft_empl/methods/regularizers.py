@@ -1,0 +1,73 @@
+"""The texts of Prompt Algebra's two regularisers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backbones import TokenIds
+from ..backbones.loading import tokenize
+from ..objectives.grounding import grounding_loss
+from ..objectives.learners import class_logits
+from ..state.settings import fill_template, template_fields
+from .prompts import Adapter
+
+SUPPORT_WORDS = ["material", "animal", "food", "dress", "place", "vehicle", "plant", "object"]
+
+
+def class_agnostic_loss(
+    adapter: Adapter, images: Tensor, classes: Sequence[TokenIds], context: Tensor, prompts: Sequence[int]
+) -> Tensor:
+    words = tokenize(_tokenizer(adapter), adapter.settings.regularizer_words or SUPPORT_WORDS)
+    support = [word for word in dict.fromkeys(words) if word not in classes]
+    if len(support) < 2:
+        raise ValueError("The class-agnostic regulariser needs two or more `regularizer_words` that are not classes.")
+    return grounding_loss(*_both_logits(adapter, images, support, context, prompts))
+
+
+def multi_view_loss(
+    adapter: Adapter,
+    images: Tensor,
+    names: Sequence[TokenIds],
+    labels: Tensor,
+    context: Tensor,
+    prompts: Sequence[int],
+) -> Tensor:
+    """Each image chooses among its own class joined with a few labels of the other view: "young cat", "old cat"."""
+    settings, tokenizer = adapter.settings, _tokenizer(adapter)
+    if labels.ndim > 1:
+        raise ValueError("The multi-view regulariser needs one label an image.")
+    template = settings.pair_template or f"{{other view}} {{{settings.view}}}"
+    if settings.view not in (fields := template_fields(template)):
+        raise ValueError(f"`pair_template` {template!r} has no field for this adapter's view, {settings.view!r}.")
+
+    words = list(dict.fromkeys(settings.regularizer_words or []))
+    others = [words[index] for index in torch.randperm(len(words))[: settings.regularizer_samples].tolist()]
+    present, own_row = labels.unique(return_inverse=True)
+    pairs = [
+        fill_template(template, dict.fromkeys(fields, other) | {settings.view: tokenizer.decode(names[label])})
+        for label in present.tolist()
+        for other in others
+    ]
+    own_pairs = own_row[:, None] * len(others) + torch.arange(len(others), device=labels.device)
+    prompted, frozen = _both_logits(adapter, images, tokenize(tokenizer, pairs), context, prompts)
+    return grounding_loss(prompted.gather(1, own_pairs), frozen.gather(1, own_pairs))
+
+
+def _both_logits(
+    adapter: Adapter, images: Tensor, texts: list[TokenIds], context: Tensor, prompts: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """With the context, and with the words that it started from."""
+    frozen = adapter.frozen_features(texts, (*adapter.state.base.prefix_ids, *adapter.state.base.init_ids))
+    scale = adapter.backbone.logit_scale
+    return (
+        class_logits(images, adapter.features(texts, context, prompts), scale),
+        class_logits(images.detach(), frozen[:, None], scale),
+    )
+
+
+def _tokenizer(adapter: Adapter) -> Any:
+    if adapter.tokenizer is None:
+        raise ValueError("A regulariser needs a tokenizer, and the base model has none.")
+    return adapter.tokenizer
