@@ -3,9 +3,6 @@
 import json
 from pathlib import Path
 
-import torch
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.views import names_by_view
 from runner import DEFAULTS, Runner, flags, halves, load
 
 from peft_empl.evaluation import diagnostics, plots
@@ -19,12 +16,11 @@ test = load(args.dataset, "test").keep(train.classes)
 
 gaps = {}
 for method in ("CoOp", DEFAULTS):
-    adapter = active_adapter(runner.classifier(runner.train_method(method, train, seed)).model)
-    (names,) = names_by_view(adapter.config).values()
-    with torch.no_grad():
-        plain = adapter.frozen_features(names, adapter.config.record["init_ids"])
-        for title, texts in {"zero-shot": plain, method: adapter.features(names, adapter.context())}.items():
-            gaps[title] = diagnostics.modality_gap(runner.encode(test).features, texts.mean(1).cpu(), test.labels)
+    adapter = runner.classifier(runner.train_method(method, train, seed)).adapter
+    names = [name.token_ids for name in adapter.state.views["label"].names]
+    plain = adapter.frozen_features(names, adapter.state.base.init_ids)
+    for title, texts in {"zero-shot": plain, method: adapter.tuned_features(names, adapter.context())}.items():
+        gaps[title] = diagnostics.modality_gap(runner.encode(test).features, texts.cpu(), test.labels)
 plots.gap_plot(gaps).savefig(args.output_dir / "gap.png")
 
 history = json.loads((runner.last_folder / "trainer_state.json").read_text())["log_history"]

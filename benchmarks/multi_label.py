@@ -2,7 +2,7 @@
 
 from runner import DEFAULTS, Runner, Table, flags, load
 
-from peft_empl.evaluation.report import report
+from peft_empl.evaluation.report import score
 
 parser = flags(__doc__)
 parser.add_argument("--prompts", type=int, nargs="+", default=[1, 4, 32])
@@ -14,7 +14,7 @@ seen, unseen = train.keep(train.classes[::2]), train.classes[1::2]
 def scores(adapter):
     prefix, found = "" if adapter else "zero_shot_", []
     for rows in (test.keep(unseen), test):
-        figures = report(runner.classifier(adapter), rows, runner.encode(rows))
+        figures = score(runner.classifier(adapter), runner.encode(rows)).figures()
         found += [figures[prefix + name] for name in ("map", "f1_at_3", "consistency_rate")]
     return found
 

@@ -19,13 +19,13 @@ import numpy as np
 import torch
 import transformers as tf
 from peft import get_peft_model
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.unseen import bundled_nouns
 from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
+from peft_empl.adapter.live import active_adapter
 from peft_empl.backbones.loading import DEFAULT_MODEL
 from peft_empl.data.images import content_key
+from peft_empl.methods.unseen import bundled_nouns
 from peft_empl.training.steps import bfloat16_pays
 
 
@@ -70,12 +70,12 @@ def one_step(family, size, device, classes, settings):
     )
     adapter = active_adapter(model)
     names = [(100 + index, 100 + index % 7) for index in range(classes)]
-    ids = adapter.backbone.frame(names, adapter.config.record["special_tokens"])[0]
+    ids = adapter.backbone.frame(names, adapter.state.base.special_tokens)[0]
     images, start = torch.randn(2048, adapter.backbone.feature_size, device=device), time.perf_counter()
     with torch.autocast(ids.device.type, torch.bfloat16, enabled=bfloat16_pays(adapter.backbone)):
         loss = model(input_ids=ids, image_embeds=images, labels=torch.arange(2048) % classes, loss_only=True)["loss"]
     loss.backward()
-    adapter.tensors["empl_context"].grad.sum().item()  # waits for the device
+    adapter.state.contexts.grad.sum().item()  # waits for the device
     return f"{time.perf_counter() - start:.1f} s"
 
 
@@ -99,7 +99,7 @@ def train_from_cache(count, classes, folder):
 
     def rows():
         for number in range(count):
-            cache.put(content_key(image := numbered_image(number)), torch.randn(768))
+            cache.put(content_key(image := numbered_image(number)), torch.randn(classifier.encoder.size))
             yield {"image": image, "label": number % classes}
 
     data = datasets.Dataset.from_generator(rows, features, cache_dir=str(folder), fingerprint="rows")

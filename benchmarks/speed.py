@@ -19,14 +19,14 @@ import datasets
 import torch
 import transformers as tf
 from peft import get_peft_model
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.sampling import sampled_energy
-from peft_empl.data.names import read_as_words
 from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
+from peft_empl.adapter.live import active_adapter
 from peft_empl.backbones.loading import DEFAULT_MODEL, load_base_model, tokenize
 from peft_empl.data.labelled import LabelledImages
+from peft_empl.methods.sampling import sampled_energy
+from peft_empl.state.names import read_as_words
 from peft_empl.training.steps import bfloat16_pays
 
 
@@ -158,7 +158,7 @@ def chain():
     names = [(1000 + index,) for index in range(14)]
     images = torch.randn(8, adapter.backbone.feature_size, device=args.device)
     with torch.no_grad():
-        state = adapter.state(names, adapter.context())
+        state = adapter.text_state(names, adapter.context())
         hidden = stock.text_model(adapter.frame(names)[0].abs(), output_hidden_states=True).hidden_states[-2]
     for tensor in (hidden, *state[:3]):
         tensor.requires_grad_()

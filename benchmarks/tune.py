@@ -13,13 +13,12 @@ from dataclasses import fields
 from functools import cache
 
 import torch
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.unseen import bundled_nouns
-from peft_empl.data.names import read_as_words
 from runner import Runner, Table, flags, harmonic_mean, load
 
 from peft_empl import EMPLConfig
 from peft_empl.backbones.loading import tokenize
+from peft_empl.methods.unseen import bundled_nouns
+from peft_empl.state.names import read_as_words
 
 parser = flags(__doc__)
 parser.add_argument("--task", choices=["fit", "folds"], default="folds")
@@ -35,7 +34,7 @@ runner, rows = Runner(args), load(args.dataset, "train", args.label_column)
 @cache
 def text_features(*names):
     texts = tokenize(runner.processor.tokenizer, [f"a photo of a {read_as_words(name)}" for name in names], True)
-    return active_adapter(runner.classifier(None).model).frozen_features(texts, ())[:, 0]
+    return runner.classifier(None).adapter.frozen_features(texts, ())
 
 
 def nearest_nouns(classes, count):

@@ -15,13 +15,14 @@ class LoopbackHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits = {}  # repository -> {commit: {file: content}}, oldest first
+        self.commits = {}  # repository -> {commit: {file: content}}
         self.private = set()
+        self.branches = {}  # (repository, branch) -> commit
         self.refuses_commits = False
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
-    def files(self, repo):
-        return next(reversed(self.commits[repo].values()), {})
+    def files(self, repo, branch="main"):
+        return self.commits[repo].get(self.branches.get((repo, branch)), {})
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -43,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hub, path = self.server, urlparse(self.path).path
-        body = self.rfile.read(int(self.headers["Content-Length"]))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if not self.signed_in:
             return self.reply({"error": "Invalid token"}, 401)
         if path == "/api/validate-yaml":
@@ -51,12 +52,17 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             request = json.loads(body)
             repo = f"{request.get('organization') or 'me'}/{request['name']}"
-            hub.commits.setdefault(repo, {})
-            if request.get("private") or request.get("visibility") == "private":
+            if repo not in hub.commits and (request.get("private") or request.get("visibility") == "private"):
                 hub.private.add(repo)
+            hub.commits.setdefault(repo, {})
             return self.reply({"url": f"{hub.url}/{repo}"})
 
-        repo, action = re.fullmatch(r"/api/models/(.+)/(preupload|commit)/main", path).groups()
+        repo, action, branch = re.fullmatch(r"/api/models/(.+)/(preupload|commit|branch)/(.+)", path).groups()
+        if action == "branch":
+            hub.branches.setdefault((repo, branch), hub.branches.get((repo, "main")))
+            return self.reply({})
+        if branch != "main" and (repo, branch) not in hub.branches:
+            return self.reply({}, 404, X_Error_Code="RevisionNotFound")
         if action == "preupload":
             files = json.loads(body)["files"]
             return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})
@@ -64,23 +70,29 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "Storage limit reached"}, 403)
         entries = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
         commit = hashlib.sha1(body).hexdigest()
-        hub.commits[repo][commit] = hub.files(repo) | {
+        hub.commits[repo][commit] = hub.files(repo, branch) | {
             file["path"]: base64.b64decode(file["content"]) for file in entries
         }
+        hub.branches[repo, branch] = commit
         return self.reply({"commitUrl": f"{hub.url}/{repo}/commit/{commit}", "commitOid": commit})
 
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
         download = re.fullmatch(r"/(.+?/.+?)/resolve/(.+?)/(.+)", path)
         repo = download[1] if download else "/".join(path.split("/")[3:5])
-        if not hub.commits.get(repo) or (repo in hub.private and not self.signed_in):
+        if repo not in hub.commits or (repo in hub.private and not self.signed_in):
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
-        latest = next(reversed(hub.commits[repo]))
+        latest = hub.branches.get((repo, "main"))
         if not download:
             return self.reply(
-                {"id": repo, "sha": latest, "siblings": [{"rfilename": name} for name in hub.files(repo)]}
+                {
+                    "id": repo,
+                    "sha": latest,
+                    "private": repo in hub.private,
+                    "siblings": [{"rfilename": name} for name in hub.files(repo)],
+                }
             )
-        commit = latest if download[2] == "main" else download[2]
+        commit = hub.branches.get((repo, download[2]), download[2]) or "0" * 40
         content = hub.commits[repo].get(commit, {}).get(download[3])
         if content is None:
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)

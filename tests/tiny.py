@@ -12,10 +12,10 @@ import torch
 import transformers as tf
 from datasets import ClassLabel, Dataset, Features, Image
 from peft import get_peft_model
-from peft_empl.adapter.unseen import bundled_nouns
 from PIL.Image import fromarray
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments
+from peft_empl.methods.unseen import bundled_nouns
 
 ROOT = Path(__file__).parents[1]
 COLORS = {
@@ -125,6 +125,15 @@ class Base:
     def adapted(self, dtype=None, **settings):
         torch.manual_seed(0)
         return get_peft_model(self.model(dtype=dtype), EMPLConfig(**settings))
+
+    def attentive(self, **settings):
+        """Adapted, and as selective as a trained model. A random tower attends evenly, so a short context is lost."""
+        model = self.adapted(**settings)
+        bare = model.get_base_model()
+        bare.logit_scale.data.fill_(4.0)
+        for layer in bare.text_model.encoder.layers:
+            layer.self_attn.q_proj.weight.data *= 3
+        return model
 
     def text(self, texts):
         padding = {"padding": True} if self.is_clip else {"padding": "max_length", "max_length": 64}

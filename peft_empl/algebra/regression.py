@@ -10,18 +10,22 @@ USUAL_SPREAD = 0.2
 
 
 def regress(statistics: ClassStatistics, ridge: float) -> tuple[Tensor, Tensor]:
-    """The weights, (classes, size), and biases that best give one-hot labels, with every class counted alike."""
-    present = statistics.counts > 0
-    shots, centre = statistics.counts[present].mean(), statistics.means[present].mean(0)
-    offsets = (statistics.means - centre) * present[:, None]
+    """The weights, (classes, size), and biases that best give one-hot labels.
+
+    Every class counts alike, but for one whose soft labels add up to less than one image.
+    """
+    presence = statistics.counts.clamp(max=1)
+    shares, centre = presence / presence.sum(), presence @ statistics.means / presence.sum()
+    roots = (statistics.counts.sum() * shares).sqrt()[:, None]
+    offsets = roots * (statistics.means - centre)
     # The total scatter is rowsᵀ rows + diag(diagonal). Solve in the smaller of the two spaces.
-    rows, diagonal = torch.cat([statistics.factors, shots.sqrt() * offsets]), statistics.residual + ridge
+    rows, diagonal = torch.cat([statistics.factors, offsets]), statistics.residual + ridge
     if len(rows) < statistics.size:
         solved = torch.linalg.solve(torch.eye(len(rows)) + rows / diagonal @ rows.T, rows / diagonal)
-        weight = shots.sqrt() * solved[len(statistics.factors) :]
+        weight = roots * solved[len(statistics.factors) :]
     else:
-        weight = torch.linalg.solve(rows.T @ rows + diagonal.diag(), shots * offsets.T).T
-    return weight, 1 / int(present.sum()) - weight @ centre
+        weight = roots * torch.linalg.solve(rows.T @ rows + diagonal.diag(), offsets.T).T
+    return weight, shares - weight @ centre
 
 
 def draw_features(statistics: ClassStatistics, per_class: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

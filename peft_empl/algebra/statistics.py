@@ -40,30 +40,37 @@ class ClassStatistics:
 
 def measure(batches: Iterable[tuple[Tensor, Tensor]], num_classes: int) -> ClassStatistics:
     """Exact statistics of batches of features and labels. A label is an index, or a weight for each class."""
-    counts, sums, rows = torch.zeros(num_classes, dtype=torch.float64), torch.zeros(()), []
-    moments, hard_labels = None, []
+    counts, sums, moments = torch.zeros(num_classes, dtype=torch.float64), torch.zeros(()), None
+    rows, row_labels = [], []
     for features, labels in batches:
-        features = features.double()
+        features, labels = features.double(), labels if labels.ndim == 1 else labels.double()
         if labels.ndim == 1:
             counts += torch.bincount(labels, minlength=num_classes)
             sums = sums + features.new_zeros(num_classes, features.shape[1]).index_add_(0, labels, features)
-            hard_labels.append(labels)
         else:
-            counts += labels.sum(0)
-            sums = sums + labels.double().T @ features
-            features = features * labels.double().sum(1, keepdim=True).sqrt()
+            counts, sums = counts + labels.sum(0), sums + labels.T @ features
+            roots = labels.sum(1, keepdim=True).sqrt().clamp(min=1e-12)
+            features, labels = features * roots, labels / roots
         rows.append(features)
+        row_labels.append(labels)
         # While the images are fewer than their features, they are themselves the smaller form of the scatter.
-        if moments is not None or labels.ndim > 1 or sum(map(len, rows)) > features.shape[1]:
-            moments, rows = sum((batch.T @ batch for batch in rows), 0 if moments is None else moments), []
+        if moments is not None or sum(map(len, rows)) > features.shape[1]:
+            moments, rows, row_labels = sum((batch.T @ batch for batch in rows), 0 if moments is None else moments), [], []
 
     means = sums / counts.clamp(min=1e-12)[:, None]
-    if moments is None:
-        factors = torch.cat(rows) - means[torch.cat(hard_labels)]
+    if moments is not None:
+        factors = _root(moments - sums.T @ means)
+    elif (labels := torch.cat(row_labels)).ndim == 1:
+        factors = torch.cat(rows) - means[labels]
     else:
-        values, vectors = torch.linalg.eigh(moments - sums.T @ means)
-        factors = values.clamp(min=0).sqrt()[:, None] * vectors.T
+        factors = _root(torch.eye(len(labels)) - labels / counts.clamp(min=1e-12) @ labels.T) @ torch.cat(rows)
     return ClassStatistics(counts, means, factors, means.new_zeros(means.shape[1]))
+
+
+def _root(matrix: Tensor) -> Tensor:
+    """F, with FᵀF equal to the matrix."""
+    values, vectors = torch.linalg.eigh(matrix)
+    return values.clamp(min=0).sqrt()[:, None] * vectors.T
 
 
 def merge(parts: Sequence[ClassStatistics], classes: Sequence[Tensor], num_classes: int) -> ClassStatistics:
@@ -100,7 +107,8 @@ def truncate(
     signs = torch.where(torch.arange(len(rows)) < len(statistics.factors), 1.0, -1.0).double()
     basis, triangle = torch.linalg.qr(rows.T)
     values, vectors = torch.linalg.eigh(triangle * signs @ triangle.T)
-    rank = min(rank, round(statistics.degrees_of_freedom), len(values))
+    is_soft = bool((statistics.counts != statistics.counts.round()).any())
+    rank = min(rank, len(values) if is_soft else round(statistics.degrees_of_freedom), len(values))
     values, vectors = values.flip(0).clamp(min=0), vectors.flip(1)[:, :rank]
     level = values[rank:].sum() / max(statistics.size - rank, 1)
     factors = (values[:rank, None] - level).clamp(min=0).sqrt() * (basis @ vectors).T

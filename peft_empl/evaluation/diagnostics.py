@@ -17,7 +17,7 @@ FITTING_RATE = 0.01
 
 def modality_gap(images: Tensor, texts: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """The mean of the gaps z − t_y, and how far each image's gap and each class's mean gap lie from it."""
-    gaps = unit(images) - unit(texts)[labels]
+    gaps = unit(images[:, : texts.shape[1]]) - unit(texts)[labels]
     mean = gaps.mean(0)
     class_gaps = torch.stack([gaps[labels == label].mean(0) for label in labels.unique()])
     return {"mean": mean.norm(), "by_image": (gaps - mean).norm(dim=-1), "by_class": (class_gaps - mean).norm(dim=-1)}
@@ -34,7 +34,9 @@ def virtual_prompts(
     state, num_unseen = sampling_state(adapter, names, context)
     chain, moving = chain_over(adapter, state, settings.num_prompts, num_unseen, settings.chain_steps, moves="all")
     start = moving.hidden.expand(len(images), -1, -1)
-    *_, (_, samples) = chain.sample(images.to(start), start, [moving.keys, moving.values], torch.randn_like)
+    *_, (_, samples) = chain.sample(
+        images[:, : adapter.backbone.feature_size].to(start), start, [moving.keys, moving.values], torch.randn_like
+    )
 
     def embedding(name: TokenIds, context: Tensor) -> Tensor:
         return torch.cat([context[0], adapter.backbone.token_table.weight[list(name)].float()]).mean(0).detach().cpu()

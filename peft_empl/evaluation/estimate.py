@@ -1,9 +1,12 @@
 """How good a classifier is, told from its training images alone: each is scored as if it had been left out."""
 
+import warnings
+
 from ..data.features import FeatureSet
 from ..heads.fitting import Fit
 from ..hub.card import Result
 from ..inference import PromptClassifier
+from ..messages import some
 from ..methods.learning import fit_on
 from ..methods.names import class_names
 from .intervals import wilson
@@ -20,6 +23,8 @@ def estimate(classifier: PromptClassifier, data: FeatureSet, fit: Fit, dataset: 
     """None where no class has two unlike images. Near copies count once toward the interval."""
     if not fit.has_peers.any():
         return None
+    if alone := [data.classes[label] for label in data.labels[fit.rows[~fit.has_peers]].unique()]:
+        warnings.warn(f"The estimate lacks classes with one image, or near copies of one: {some(alone)}.", stacklevel=2)
     judged, independent = data.select(fit.rows[fit.has_peers]), len(fit.groups[fit.has_peers].unique())
     figure, zero_shot = (
         wilson((logits.argmax(1) == judged.labels).float().mean().item(), independent)

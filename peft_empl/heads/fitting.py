@@ -60,7 +60,9 @@ def fit_head(
     num_classes, pooled_size = texts.frozen.shape
     rows = _some_rows(labels, max_rows)
     x, labels = layers.scaled(features[rows], pooled_size), labels[rows]
-    counts, groups = torch.bincount(labels, minlength=num_classes).double(), copy_groups(x)
+    if not (x.isfinite().all() and texts.frozen.isfinite().all()):
+        raise FloatingPointError("The base model gives features that are not finite; load it in float32.")
+    counts, groups = torch.bincount(labels, minlength=num_classes).double(), copy_groups(x, labels)
     present = counts > 0
     recipe = usual_recipe(opening_ids, harmonic_mean(counts), int(present.sum()), names_are_codes)
     _, together, sizes = (groups * num_classes + labels).unique(return_inverse=True, return_counts=True)

@@ -51,14 +51,19 @@ def split_pairs(state: AdapterState, names: Sequence[ClassName]) -> list[tuple[i
 
 def _classes_within(state: AdapterState, tokens: tuple[int, ...]) -> tuple[int, ...]:
     """Longer classes first, so "navy blue" before "blue". Views that share a name take it in the pair's order."""
-    order = template_fields(template) if (template := _template(state)) else list(state.views)
-    found: dict[str, int] = {}
-    for length, view in itertools.product(range(len(tokens), 0, -1), order):
+    views = {view: state.views[view].by_tokens for view in template_fields(_template(state) or "") or state.views}
+    spans, taken = [], set[int]()
+    for length in range(len(tokens), 0, -1):
         for start in range(len(tokens) - length + 1):
-            if view not in found and (indices := state.views[view].by_tokens.get(tokens[start : start + length])):
-                found[view] = indices[0]
-                tokens = (*tokens[:start], *[-1] * length, *tokens[start + length :])
-    return tuple(found[view] for view in state.views) if len(found) == len(order) else ()
+            words, places = tokens[start : start + length], range(start, start + length)
+            if (owners := sum(words in classes for classes in views.values())) and taken.isdisjoint(places):
+                taken.update(places)
+                spans.append((start if owners > 1 else -length, words))
+    found: dict[str, int] = {}
+    for _, words in sorted(spans, key=lambda span: span[0]):
+        if open_views := [view for view in views if view not in found and words in views[view]]:
+            found[open_views[0]] = views[open_views[0]][words][0]
+    return tuple(found[view] for view in state.views) if len(found) == len(views) else ()
 
 
 def _template(state: AdapterState) -> str | None:

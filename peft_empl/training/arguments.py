@@ -46,7 +46,6 @@ class EMPLTrainingArguments(TrainingArguments):
     logging_steps: float = 1
     logging_nan_inf_filter: bool = False
     save_strategy: str = "no"
-    report_to: Any = "none"
     remove_unused_columns: bool = False
     dataloader_pin_memory: bool = False
     ddp_find_unused_parameters: bool | None = False

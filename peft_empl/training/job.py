@@ -22,6 +22,7 @@ from ..hub.saved import SavedAdapter
 from ..inference import PromptClassifier
 from ..state.settings import SETTING_NAMES
 from .arguments import EMPLTrainingArguments
+from .checkpoints import to_resume
 from .trainer import EMPLTrainer
 
 FIXED_BY_THE_CONTEXT = (
@@ -88,8 +89,9 @@ class Job:
     def train(self) -> None:
         trainer = self.trainer
         trainer.check_data()
+        checkpoint = to_resume(trainer.args.output_dir, True) if self.options.resume else None
         self.say(self.data.summary)
-        trainer.train(resume_from_checkpoint=self.options.resume)
+        trainer.train(checkpoint)
         if trainer.intake and self.options.start_from:
             self.say(trainer.intake.summary)
 

@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 
+import accelerate
 import pytest
 import tiny
 import torch
@@ -237,3 +238,67 @@ def test_siglip_2_reads_upper_case_as_lower(tmp_path):
     torch.testing.assert_close(model(**base.inputs(["CAT", "Sea Lion"])).logits_per_image, expected, atol=1e-4, rtol=0)
     found = PromptClassifier(model, base.processor).predict_proba(tiny.picture("cat", 99), ["CAT", "Sea Lion"])
     torch.testing.assert_close(found, expected[0].softmax(0), atol=1e-4, rtol=0)
+
+
+def test_a_model_that_transformers_saves_reloads_trained(base, trained, tmp_path):
+    model = tf.AutoModel.from_pretrained(trained)
+    model.save_pretrained(tmp_path)
+    for reloaded in (tf.AutoModel.from_pretrained(tmp_path), PromptClassifier.from_pretrained(tmp_path).model):
+        torch.testing.assert_close(logits(reloaded, base, CLASSES), logits(model, base, CLASSES))
+
+
+def test_loading_into_a_name_that_exists_never_mixes_two_adapters(clip, parts):
+    model = PeftModel.from_pretrained(clip.model(), parts[0])
+    before = logits(model, clip, CLASSES)
+    model.load_adapter(parts[0], "default")
+    with pytest.raises(ValueError, match="other images"):
+        model.load_adapter(parts[1], "default")
+    torch.testing.assert_close(logits(model, clip, CLASSES), before)
+    with pytest.warns(UserWarning, match="no statistics"):
+        clip.adapted().load_adapter(parts[0], "default")
+
+
+def test_a_tokenizer_can_be_supplied(tmp_path):
+    base = tiny.Base(tiny.save_siglip2(tmp_path / "repo" / "inner"))
+    expected = logits(base.model(), base, [f"a photo of a {word}" for word in WORDS])
+
+    def hidden_model():
+        return tf.AutoModel.from_pretrained(tmp_path / "repo", subfolder="inner")
+
+    model = get_peft_model(hidden_model(), EMPLConfig(tokenizer=base.processor.tokenizer))
+    torch.testing.assert_close(logits(model, base), expected, atol=1e-4, rtol=0)
+    model.save_pretrained(tmp_path / "out")
+    assert "tokenizer" not in json.loads((tmp_path / "out/adapter_config.json").read_text())
+
+    with pytest.warns(UserWarning, match="tokenizer="):
+        guessed = get_peft_model(hidden_model(), EMPLConfig())
+    with pytest.raises(ValueError, match="pads its texts with other tokens"):
+        base.trainer(tmp_path / "out", model=guessed)
+    real_size = hidden_model()
+    real_size.text_model.config.vocab_size = 256_000
+    with pytest.raises(ValueError, match="SigLIP 2 needs its tokenizer"), warnings.catch_warnings(action="ignore"):
+        get_peft_model(real_size, EMPLConfig())
+
+
+def test_quantised_and_offloaded_bases_are_refused(clip):
+    quantised, offloaded = clip.model(), clip.model()
+    quantised.is_quantized = True
+    accelerate.cpu_offload(offloaded)
+    for model, word in [(quantised, "quantised"), (offloaded, "offloaded")]:
+        with pytest.raises(ValueError, match=word):
+            get_peft_model(model, EMPLConfig())
+
+
+def test_the_vision_towers_output_is_filled(base):
+    expected, found = (model(**base.inputs()).vision_model_output for model in (base.model(), base.adapted()))
+    torch.testing.assert_close(found.last_hidden_state, expected.last_hidden_state)
+
+
+def test_pooled_features_alone_still_use_the_statistics(base, trained):
+    model, inputs = PeftModel.from_pretrained(base.model(), trained), base.inputs()
+    pooled = base.model().get_image_features(inputs.pop("pixel_values")).pooler_output
+    full, prompt = (model(**inputs, image_embeds=pooled, prompt_only=flag).logits_per_image for flag in (False, True))
+    assert full.argmax(1).tolist() == [0, 1, 2]
+    assert F.cross_entropy(full, torch.arange(3)) < F.cross_entropy(prompt, torch.arange(3)) / 2
+    with pytest.raises(ValueError, match="must have the shape"):
+        model(**inputs, image_embeds=pooled[:, 1:])

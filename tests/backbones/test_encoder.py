@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, inject_adapter_in_model
-from peft_empl.adapter.prompts import active_adapter
 from tiny import CLASSES, context_of
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from peft_empl.adapter.live import active_adapter
 from peft_empl.backbones import encoder
 
 

@@ -45,7 +45,7 @@ def test_help_loads_no_heavy_library():
 
 def test_train_then_evaluate(train, cli, data, tmp_path):
     outcome = train("--dataset", data, "--shots", 3, "--plot", tmp_path / "curves.png")
-    assert outcome.out.split("\n")[0].split() == ["test,", "6", "images", "zero-shot", "tuned"]
+    assert outcome.out.split("\n")[0].split() == ["test,", "6", "images", "zero-shot", "tuned", "95%", "interval"]
     assert outcome.out.endswith(f"The adapter is in {tmp_path / 'out'}\n")
     assert "Training" in outcome.err
     assert counts(tmp_path / "out") == [[3, 3, 3]]
@@ -63,11 +63,13 @@ def test_train_then_evaluate(train, cli, data, tmp_path):
 
 
 def test_training_accuracy_is_never_shown_as_a_test(train, cli, data, tmp_path):
-    assert train("--dataset", data / "train").out.startswith("training images (not a test)")
+    assert train("--dataset", data / "train").out.startswith("estimate, 12 images left out in turn")
     assert "model-index" not in (tmp_path / "out/README.md").read_text()
     assert (
         "12 of the 12 images are training images" in cli("evaluate", tmp_path / "out", "--dataset", data / "train").err
     )
+    assert train("--dataset", data / "train", "--no_class_statistics").out.startswith("training images (not a test)")
+    assert "## Results" not in (tmp_path / "out/README.md").read_text()
     assert train("--dataset", data / "train", "--holdout", 0.25).out.startswith("holdout, 3 images")
     assert counts(tmp_path / "out") == [[3, 3, 3]]
 
@@ -91,7 +93,7 @@ def test_a_killed_command_resumes(train, data, tmp_path):
 @pytest.mark.parametrize("preset", ["coop", "proda", "empl-paper", "algebra-paper"])
 def test_each_preset_trains(train, data, tmp_path, preset):
     assert train("--dataset", data, "--preset", preset).code == 0
-    assert ("| `optim` | sgd |" in (tmp_path / "out/README.md").read_text()) == (preset == "algebra-paper")
+    assert ("| optim | sgd |" in (tmp_path / "out/README.md").read_text()) == (preset == "algebra-paper")
 
 
 def test_a_word_list_as_an_editor_saves_it(train, data, tmp_path):
@@ -149,7 +151,7 @@ def test_the_cache_can_be_seen_and_cleared(train, cli, data, empty_cache):
     assert "Encoding" in train("--dataset", data).err
     assert "Encoding" not in train("--dataset", data, "--seed", 1).err
     (empty_cache / "mine.txt").write_text("not the cache's")
-    assert cli("cache").out.startswith(f"{empty_cache}: 20 entries")
+    assert cli("cache").out.startswith(f"{empty_cache}: 27 entries")  # 18 images, and 3 names under 3 prompts
     assert ": 0 entries" in cli("cache", "--clear").out
     assert (empty_cache / "mine.txt").exists()
 
@@ -165,7 +167,7 @@ def test_the_cache_can_be_seen_and_cleared(train, cli, data, empty_cache):
         (["--classes", "cat"], "two classes or more"),
         (["--shots", 0], "`shots`"),
         (["--holdout", 2], "`holdout`"),
-        (["--max_steps", 0], "`max_steps`"),
+        (["--max_steps", -2], "`max_steps`"),
         (["--learning_rate", "nan"], "`learning_rate`"),
         (["--empl_weight", -1], "`empl_weight`"),
         (["--preset", "best"], "no preset 'best'"),
@@ -192,3 +194,47 @@ def test_an_unknown_device_gets_one_line(cli, parts, data):
     outcome = cli("predict", parts[0], data / "test", "--device", "gpu")
     assert (outcome.code, outcome.err.count("\n")) == (1, 1)
     assert "'gpu'" in outcome.err
+
+
+def test_a_run_says_what_it_read(train, data):
+    assert train("--dataset", data).err.startswith("Read train: 12 images of 3 classes; test: 6 images of 3 classes.")
+
+
+def test_the_adapters_other_classes_compete_in_evaluate(train, cli, data, tmp_path):
+    train("--dataset", data)
+    test = write_folder(tmp_path / "test", ["cat", "AnnualCrop"], 2, start=20)
+    (test / "AnnualCrop").rename(test / "golden_retriever")
+
+    def figures(*flags):
+        return cli("evaluate", tmp_path / "out", "--dataset", test, "--json", *flags).json[0]
+
+    assert figures()["per_class"] == {"AnnualCrop": None, "cat": 1, "golden_retriever": 0}
+    assert list(figures("--classes", "cat", "golden_retriever")["per_class"]) == ["cat", "golden_retriever"]
+    assert figures("--classes", *CLASSES)["accuracy"] == 0.5
+
+
+def test_an_image_in_both_splits_is_left_out_of_the_test(train, tmp_path):
+    write_folder(tmp_path / "data/train"), write_folder(tmp_path / "data/test", start=3)
+    outcome = train("--dataset", tmp_path / "data")
+    assert "3 of the 12 images are training images" in outcome.err
+    assert outcome.out.startswith("test, 9 images")
+
+
+def test_an_image_under_two_labels_is_named(train, tmp_path):
+    data = write_folder(tmp_path / "data")
+    shutil.copy(data / "cat/0.png", data / "golden_retriever/copy.png")
+    assert f"'{data}/cat/0.png' and '{data}/golden_retriever/copy.png'" in train("--dataset", data).err
+
+
+def test_work_goes_on_without_a_cache(train, cli, data, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PEFT_EMPL_CACHE", str(tmp_path / "file/cache"))
+    monkeypatch.setattr("evaluate.config.HF_METRICS_CACHE", tmp_path / "file/metrics")
+    outcome = train("--dataset", data)
+    assert (outcome.code, outcome.err.count("warning:")) == (0, 1)
+    assert cli("evaluate", tmp_path / "out", "--dataset", data, "--json").json[0]["accuracy"] == 1
+
+
+def test_a_flag_that_is_ignored_is_named(cli, parts, tmp_path):
+    outcome = cli("compose", *parts, "--classes", "cat", "--hub_private_repo", "--output_dir", tmp_path)
+    assert [line.split("`")[1] for line in outcome.err.splitlines()] == ["--hub_private_repo", "--classes"]

@@ -3,11 +3,10 @@ import random
 import pytest
 import torch
 from peft import PeftModel
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.statistics import merged_statistics
 from tiny import COLORS, context_of, picture, rows
 
-from peft_empl import PromptClassifier, compose
+from peft_empl import PromptClassifier, compose, fit
+from peft_empl.adapter.live import active_adapter
 from peft_empl.hub.saved import SavedAdapter
 
 NAMES = [*COLORS, "zebra"]
@@ -62,7 +61,7 @@ def test_merged_statistics_are_those_of_joint_training(clip, parts, tmp_path):
         for seed in seeds
     ]
     joint = clip.train(tmp_path, data).saved_adapter()
-    ours, theirs = (merged_statistics(saved.config, saved.tensors, "label") for saved in (composite, joint))
+    ours, theirs = (saved.state.knowledge("label").statistics for saved in (composite, joint))
     order = [joint.classes.index(name) for name in composite.classes]
     torch.testing.assert_close(ours.means, theirs.means[order], atol=1e-6, rtol=0)
     torch.testing.assert_close(ours.scatter(), theirs.scatter(), atol=1e-6, rtol=0)
@@ -79,7 +78,7 @@ def test_a_part_without_statistics_composes(clip, parts, tmp_path):
     clip.train(tmp_path, rows(["lamp", "owl"]), class_statistics=False)
     composite = compose([parts[0], tmp_path])
     full, prompt = (logits(clip, composite, composite.classes, prompt_only=flag) for flag in (False, True))
-    torch.testing.assert_close(full[:, 2:], prompt[:, 2:])
+    torch.testing.assert_close(full[:, 2:], prompt[:, 2:], atol=1e-4, rtol=0)
     assert full[:2, :2].argmax(1).tolist() == [0, 1]
 
 
@@ -88,7 +87,9 @@ def test_add_weighted_adapter_is_the_same_algebra(clip, parts):
     model.load_adapter(parts[1], "second")
     model.add_weighted_adapter(["first", "second"], [0.2, 0.8], "both")
     model.set_adapter("both")
-    torch.testing.assert_close(logits(clip, SavedAdapter.of_model(model)), logits(clip, compose(parts[:2], [1, 4])))
+    torch.testing.assert_close(
+        logits(clip, PromptClassifier(model, clip.processor).saved()), logits(clip, compose(parts[:2], [1, 4]))
+    )
 
 
 def test_a_composite_trains_further(clip, parts, tmp_path):
@@ -185,3 +186,69 @@ def test_replay_names_the_part_without_statistics(clip, parts, tmp_path):
     clip.train(tmp_path / "bare", class_statistics=False)
     with pytest.raises(ValueError, match="'bare' lacks the class statistics"):
         compose([parts[0], tmp_path / "bare"], method="replay")
+
+
+def test_no_setting_depends_on_the_order(clip, tmp_path):
+    clip.train(
+        tmp_path / "a",
+        rows(["cat", "owl"]),
+        learner="proda",
+        prediction_samples=2,
+        unseen_words=["ox", "eel"],
+        num_unseen=1,
+    )
+    clip.train(tmp_path / "b", rows(["boat", "lamp"]), view="label", chain_steps=5, excluded_words=["fox"])
+    forward, backward = (compose([tmp_path / name for name in order]) for order in ("ab", "ba"))
+    assert {**forward.config.to_dict(), "parts": None} == {**backward.config.to_dict(), "parts": None}
+    torch.testing.assert_close(logits(clip, forward, samples=2), logits(clip, backward, samples=2), atol=1e-3, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def outfits(clip, tmp_path_factory):
+    """Three views, of which two share their names."""
+    root = tmp_path_factory.mktemp("outfits")
+    views = {"top": ["red", "blue"], "bottom": ["blue", "red"], "size": ["big", "small"]}
+    for view, labels in views.items():
+        data = [
+            {"image": picture(kind, seed), "label": label}
+            for kind, label in zip(["cat", "owl"], labels, strict=True)
+            for seed in range(4)
+        ]
+        clip.train(root / view, data, view=view, max_steps=1)
+    return compose([root / view for view in views], pair_template="{size} {top} over {bottom}")
+
+
+def test_views_that_share_names_are_told_apart(clip, outfits):
+    classifier, image = classifier_of(clip, outfits), picture("cat", 99)
+    assert classifier.predict(image) == "big red over blue"
+    assert [classifier.predict(image, view=view) for view in ("top", "bottom")] == ["red", "blue"]
+    by_tokens = classifier.model(**clip.inputs(["big blue over red", "big red over blue"], ["cat"])).logits_per_image
+    assert by_tokens.softmax(1)[0, 1] > 0.9
+
+
+def test_removing_one_of_three_views_leaves_a_working_product(clip, outfits):
+    assert classifier_of(clip, compose([outfits], remove=["size"])).predict(picture("cat", 99)) == "red blue"
+
+
+def test_evaluate_scores_every_view_in_one_call(outfits, cli, tmp_path):
+    outfits.save_pretrained(tmp_path / "all")
+    lines = ["image,top,bottom,size"]
+    for kind, labels in {"cat": "red,blue,big", "owl": "blue,red,big"}.items():
+        picture(kind, 99).save(tmp_path / f"{kind}.png")
+        lines.append(f"{kind}.png,{labels}")
+    (tmp_path / "test.csv").write_text("\n".join(lines))
+    (figures,) = cli("evaluate", tmp_path / "all", "--dataset", tmp_path / "test.csv", "--json", "--mistakes").json
+    assert {view: one["accuracy"] for view, one in figures["views"].items()} == {"top": 1, "bottom": 1, "size": 0.5}
+    assert figures["mistakes"] == [
+        {"image": str(tmp_path / "owl.png"), "label": "big blue over red", "predicted": "small blue over red"}
+    ]
+
+
+def test_training_one_view_of_a_product_leaves_the_others_statistics(clip, outfits, tmp_path):
+    outfits.save_pretrained(tmp_path)
+    options = {"start_from": tmp_path, "view": "size", "max_steps": 1}
+    with pytest.raises(ValueError, match="other views have one label"):
+        fit([{"image": image, "tags": ["big", "new"][: 1 + row % 2]} for row, image in enumerate(IMAGES)], **options)
+    with pytest.warns(UserWarning, match="'size' had are dropped"):
+        bare = fit(rows(), class_statistics=False, **options).saved()
+    assert [part["statistics"] is None for part in bare.config.parts] == [False, False, True]

@@ -24,11 +24,12 @@ def encode(model, processor, images=IMAGES):
 
 def test_an_image_is_encoded_once(base):
     model, processor = base.model(), base.processor.image_processor
-    expected = model.get_image_features(**processor(IMAGES, return_tensors="pt")).pooler_output
+    expected = model.get_image_features(**processor(IMAGES, return_tensors="pt"), output_hidden_states=True)
+    tokens = torch.nn.functional.layer_norm(expected.hidden_states[1], [32])
     assert encode(model, processor, IMAGES[:5] * 2)[1] == 5
     features, count = encode(base.model(), processor)
     assert count == 15
-    torch.testing.assert_close(features, expected)
+    torch.testing.assert_close(features, torch.cat([expected.pooler_output, tokens.mean(1)], 1))
     assert encode(model, processor)[1] == 0
 
 

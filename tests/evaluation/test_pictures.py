@@ -2,7 +2,6 @@ import io
 
 import pytest
 import torch
-from peft_empl.adapter.views import names_by_view
 from tiny import CLASSES, rows
 
 from peft_empl.data.labelled import LabelledImages
@@ -20,7 +19,7 @@ def test_the_modality_gap_by_hand():
 
 def test_virtual_prompts_leave_the_plain_ones_and_are_drawn(clip, tmp_path):
     trainer, data = clip.train(tmp_path), LabelledImages.of(rows(count=1))
-    names = names_by_view(trainer.adapter.config)["label"]
+    names = [name.token_ids for name in trainer.adapter.state.views["label"].names]
     plain, virtual = diagnostics.virtual_prompts(trainer.adapter, names, trainer.encode(data).features, data.labels)
     assert ((plain - virtual).norm(dim=1) > 1e-3).all()
     assert [

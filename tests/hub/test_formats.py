@@ -3,15 +3,18 @@
 import json
 
 import pytest
-from peft_empl.adapter.validation import FORMAT_VERSION
-from tiny import ROOT, picture
+import torch
+from tiny import ROOT, picture, rows
 
-from peft_empl import PromptClassifier, compose
+from peft_empl import PromptClassifier, compose, fit
+from peft_empl.state.records import FORMAT_VERSION
+
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def folder(request):
-    return ROOT / "tests" / "fixtures" / f"format-{request.param}"
+    return FIXTURES / f"format-{request.param}"
 
 
 def test_a_saved_adapter_keeps_its_classes_and_scores(clip, folder):
@@ -26,3 +29,25 @@ def test_a_saved_adapter_keeps_its_classes_and_scores(clip, folder):
 def test_a_saved_composite_still_comes_apart(clip, folder, tmp_path):
     compose([folder], remove=["a"]).save_pretrained(tmp_path)
     assert PromptClassifier.from_pretrained(tmp_path, base_model=clip.folder).classes == ["AnnualCrop", "cat"]
+
+
+def test_format_1_keeps_its_scores_when_saved_again_composed_or_trained_on(clip, tmp_path):
+    def scores(adapter):
+        classifier = PromptClassifier.from_pretrained(adapter, base_model=clip.folder)
+        return classifier.predict_proba(picture("boat", 99), ["cat", "golden_retriever", "AnnualCrop", "owl"])
+
+    old = FIXTURES / "format-1"
+    compose([compose([old], remove=["a"]), compose([old], remove=["b"])], [1, 2]).save_pretrained(tmp_path)
+    torch.testing.assert_close(scores(tmp_path), scores(old))
+    further = fit(rows(["owl", "lamp"]), start_from=old, model=clip.folder, max_steps=1)
+    assert further.predict([picture(name, 99) for name in ("cat", "lamp")]) == ["cat", "lamp"]
+
+
+def test_a_format_1_part_limits_its_view_to_pooled_features(clip):
+    shape = {"init_text": "photo", "num_prompts": 2, "class_position": "middle", "vocab_energy": 0.9}
+    new = fit(rows(["owl", "lamp"]), model=clip.folder, max_steps=0, **shape)
+    both = compose([FIXTURES / "format-1", new])
+    assert both.state.knowledge("label").statistics.size == 24
+    names = ["cat", "golden_retriever", "owl", "lamp"]
+    classifier = PromptClassifier.from_pretrained(both, base_model=clip.folder)
+    assert classifier.predict([picture(name, 99) for name in names]) == names

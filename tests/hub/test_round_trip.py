@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 from peft import PeftModel
 from tiny import CLASSES, context_of, launch, picture, write_folder
 
@@ -77,3 +77,32 @@ def test_one_launch_trains_composes_and_pushes(clip, hub, parts, tmp_path):
     images = [picture(name, 99) for name in ("cat", "lamp")]
     assert PromptClassifier.from_pretrained("me/all").predict(images) == ["cat", "lamp"]
     assert PromptClassifier.from_pretrained(Path(tmp_path, "all", "part")).classes == ["boat", "lamp"]
+
+
+def test_a_private_push_to_a_public_repository_is_refused(hub, parts):
+    compose(parts[:1]).push_to_hub("me/pets")
+    before = hub.files("me/pets")
+    with pytest.raises(ValueError, match="public already"):
+        compose(parts).push_to_hub("me/pets", private=True)
+    assert hub.files("me/pets") == before
+
+
+def test_a_revision_gets_its_branch(hub, parts):
+    compose(parts[:1]).push_to_hub("me/pets")
+    compose(parts[1:2]).push_to_hub("me/pets", revision="next")
+    assert [compose([source]).classes[0] for source in ("me/pets", "me/pets@next")] == ["cat", "AnnualCrop"]
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_local_base_model_is_not_published_in_silence(clip, parts):
+    with pytest.warns(UserWarning, match=f"{clip.folder}.*no Hub id"):
+        PromptClassifier.from_pretrained(parts[0]).push_to_hub("me/pets")
+
+
+def test_a_repositorys_own_readme_stays(hub, parts):
+    HfApi().create_repo("me/pets")
+    HfApi().upload_file(path_or_fileobj=b"my notes", path_in_repo="README.md", repo_id="me/pets")
+    with pytest.warns(UserWarning, match="ADAPTER_CARD.md"):
+        compose(parts).push_to_hub("me/pets")
+    assert hub.files("me/pets")["README.md"] == b"my notes"
+    assert b"made with peft-empl" in hub.files("me/pets")["ADAPTER_CARD.md"]

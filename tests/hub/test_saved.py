@@ -3,6 +3,7 @@ import json
 import os
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -68,7 +69,7 @@ def test_a_wrong_tensor_is_named_by_every_loader(clip, folder, damage, message):
 
 
 @pytest.mark.parametrize(
-    "change", [{"format_version": 2}, {"num_prompts": 10**9}, {"chain_steps": 10**9}, {"parts": [{"weight": 1}]}]
+    "change", [{"format_version": 3}, {"num_prompts": 10**9}, {"chain_steps": 10**9}, {"parts": [{"weight": 1}]}]
 )
 def test_a_config_past_the_limits_is_refused_by_name(folder, change):
     edit_config(folder, **change)
@@ -117,3 +118,28 @@ def test_a_save_that_stops_at_any_step_leaves_one_whole_adapter(folder, parts, m
 
     compose(parts).save_pretrained(folder)
     assert sorted(os.listdir(folder)) == sorted(os.listdir(parts[0]))
+
+
+def test_a_readme_that_is_not_our_card_stays(folder, parts):
+    compose(parts).save_pretrained(folder)
+    assert "lamp" in (folder / "README.md").read_text()
+    (folder / "README.md").write_text("my notes")
+    with pytest.warns(UserWarning, match="ADAPTER_CARD.md"):
+        compose(parts).save_pretrained(folder)
+    assert (folder / "README.md").read_text() == "my notes"
+    assert "lamp" in (folder / "ADAPTER_CARD.md").read_text()
+
+
+def test_a_models_folder_as_the_output_gets_a_warning(clip, parts, tmp_path):
+    with pytest.warns(UserWarning, match="holds a model"):
+        compose(parts).save_pretrained(shutil.copytree(clip.folder, tmp_path / "base"))
+
+
+def test_two_writers_take_turns(parts, tmp_path):
+    adapters = [SavedAdapter.load(part) for part in parts]
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda adapter: adapter.save_pretrained(tmp_path), adapters * 8))
+    found = SavedAdapter.load(tmp_path)
+    (last,) = (adapter for adapter in adapters if adapter.classes == found.classes)
+    torch.testing.assert_close(found.tensors, last.tensors)
+    assert len(os.listdir(tmp_path)) == 3

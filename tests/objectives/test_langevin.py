@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.sampling import chain_over
 from tiny import context_of
 
+from peft_empl.adapter.live import active_adapter
+from peft_empl.methods.sampling import chain_over
 from peft_empl.objectives.langevin import energy
 
 NAMES = [(5,), (6, 7), (8, 9, 10), (11,), (12, 13)]
@@ -63,7 +63,7 @@ def test_the_gradient_equals_autograd_through_the_unrolled_chain(base, moves, se
         noises.append(torch.randn_like(like))
         return noises[-1]
 
-    chain, moving = chain_over(adapter, adapter.state(NAMES, adapter.context()), 1, UNSEEN, steps=4)
+    chain, moving = chain_over(adapter, adapter.text_state(NAMES, adapter.context()), 1, UNSEEN, steps=4)
     ours = chain.mean_energy(images, moving.hidden, [moving.keys, moving.values], normal, second_order)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # the others have no second derivative
         oracle, other_order = (
@@ -104,7 +104,7 @@ def test_images_that_take_turns_give_the_same_energy_and_gradient(base, monkeypa
     images = torch.randn(3, adapter.backbone.feature_size).double()
 
     def energy_and_gradient():
-        chain, moving = chain_over(adapter, adapter.state(NAMES, adapter.context()), 1, UNSEEN, steps=2)
+        chain, moving = chain_over(adapter, adapter.text_state(NAMES, adapter.context()), 1, UNSEEN, steps=2)
         value = chain.mean_energy(images, moving.hidden, [moving.keys, moving.values], torch.zeros_like, True)
         return value, torch.autograd.grad(value, context_of(model))
 

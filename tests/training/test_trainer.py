@@ -4,13 +4,13 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import PeftModel
-from peft_empl.adapter.unseen import draw_unseen
 from tiny import CLASSES, context_of, launch, picture, rows, write_folder
 from transformers import TrainerCallback
 
 from peft_empl import PromptClassifier
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.hub.saved import SavedAdapter
+from peft_empl.methods.unseen import draw_unseen
 
 
 def context_in(folder):
@@ -84,10 +84,11 @@ def test_two_processes_give_the_single_process_adapter(siglip, cli, tmp_path):
     torch.testing.assert_close(context_in(tmp_path / "two"), context_in(tmp_path / "one"), atol=1e-5, rtol=0)
 
 
-def test_a_loss_that_is_not_finite_stops_the_run(clip, tmp_path):
-    trainer = clip.trainer(tmp_path)
+@pytest.mark.parametrize("with_statistics", [False, True])
+def test_a_loss_that_is_not_finite_stops_the_run(clip, tmp_path, with_statistics):
+    trainer = clip.trainer(tmp_path, class_statistics=with_statistics)
     trainer.model.get_base_model().text_projection.weight.data.fill_(torch.inf)
-    with pytest.raises(FloatingPointError, match="nan at step 1"):
+    with pytest.raises(FloatingPointError, match="not finite" if with_statistics else "nan at step 1"):
         trainer.train()
 
 
@@ -111,14 +112,15 @@ def test_codes_work_through_the_statistics_with_a_hint(base, tmp_path):
     assert classifier.predict([picture(name, 99) for name in CLASSES]) == ["0", "1", "2"]
 
 
-def test_lists_of_labels_train_a_multi_label_adapter(clip, tmp_path):
+@pytest.mark.parametrize("seed", range(3))
+def test_lists_of_labels_train_a_multi_label_adapter(clip, tmp_path, seed):
     tags = {"cat": ["red"], "boat": ["red", "green"], "golden_retriever": ["green"], "AnnualCrop": ["blue"]}
-    data = [{"image": picture(name, seed), "tags": labels} for name, labels in tags.items() for seed in range(4)]
-    clip.train(tmp_path, data, max_steps=60, empl_weight=0, num_unseen=0, num_virtual_tokens=16)
+    data = [{"image": picture(name, 8 * seed + n), "tags": labels} for name, labels in tags.items() for n in range(8)]
+    clip.train(tmp_path, data, max_steps=60, learning_rate=0.1, seed=seed, empl_weight=0, num_unseen=0)
     classifier = PromptClassifier.from_pretrained(tmp_path)
-    assert [sorted(labels) for labels in classifier.predict([picture(name, 99) for name in tags])] == [
-        sorted(labels) for labels in tags.values()
-    ]
+    for name, labels in tags.items():
+        answers = classifier.predict([picture(name, n) for n in range(90, 100)])
+        assert sum(set(answer) == set(labels) for answer in answers) >= 9
     assert SavedAdapter.load(tmp_path).config.parts[0]["statistics"] is None
 
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from peft_empl.adapter.prompts import active_adapter
-from peft_empl.adapter.unseen import bundled_nouns, draw_unseen
 from tiny import context_of
 
+from peft_empl.adapter.live import active_adapter
 from peft_empl.backbones.loading import tokenize
+from peft_empl.methods.unseen import bundled_nouns, draw_unseen
 
 WORDS = ["cat", "dog", "boat"]
 LABELS = torch.tensor([0, 2, 1])
@@ -54,11 +54,11 @@ def test_the_chain_descends_the_energy(base):
 
 
 @pytest.mark.parametrize("settings", [{}, COOP, {"learner": "proda", "num_prompts": 4, "class_position": "mixed"}])
-def test_a_plain_loop_learns(base, settings):
-    # A random SigLIP attends evenly to its 64 positions, so four tokens would barely move it.
-    model, inputs = base.adapted(num_virtual_tokens=32, **settings), base.inputs(WORDS)
-    model.get_base_model().logit_scale.data.fill_(4.0)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_plain_loop_learns(base, settings, seed):
+    model, inputs = base.attentive(**settings), base.inputs(WORDS)
     optimizer, before = torch.optim.Adam([context_of(model)], 0.05), terms(base, model)["task"]
+    torch.manual_seed(seed)
     for _ in range(30):
         optimizer.zero_grad()
         model(**inputs, labels=LABELS).loss.backward()

@@ -10,15 +10,16 @@ from tiny import COLORS, ROOT, picture
 
 NAMES = list(COLORS)
 PROTOCOLS = {
-    "examples/base_to_new.py": ["--methods", "zero-shot", "ProDA with EMPL", "EMPL, defaults"],
-    "examples/few_shot.py": ["--shots", "1", "4", "--plot", "shots.png"],
-    "examples/cross_dataset.py": ["data"],
-    "examples/domain_shift.py": [],
-    "examples/union.py": ["--by", "attribute", "--replay"],
-    "examples/product.py": [],
-    "examples/continual.py": ["--tasks", "3"],
-    "examples/ablations.py": ["--plot", "weights.png"],
-    "benchmarks/none_of_these.py": [],
+    "base_to_new": ["--methods", "zero-shot", "ProDA with EMPL", "EMPL, defaults"],
+    "cross_dataset": ["data"],
+    "domain_shift": [],
+    "union": ["--by", "attribute", "--replay"],
+    "product": [],
+    "continual": ["--tasks", "3"],
+    "ablations": ["--plot", "weights.png"],
+}
+ON_THE_SUITE = {
+    "few_shot": ["--shots", "1", "4", "--plot", "shots.png"],
 }
 
 
@@ -42,12 +43,13 @@ def write_data(folder, multi_label=False):
 @pytest.fixture
 def run(clip, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
     def run(script, data, *flags):
         shared = ["--model", clip.folder, "--seeds", "0", "--max_steps", "1"]
         monkeypatch.setattr(sys, "argv", [script, str(data), *flags, *shared])
-        runpy.run_path(str(ROOT / script))
+        monkeypatch.delitem(sys.modules, "runner", raising=False)  # it remembers datasets by their path
+        runpy.run_path(str(ROOT / "benchmarks" / f"{script}.py"))
         return capsys.readouterr().out.splitlines()
 
     return run
@@ -69,9 +71,9 @@ def test_a_protocol_prints_its_table(run, tmp_path, script):
 
 def test_the_multi_label_protocol_prints_its_table(run, tmp_path):
     data = write_data(tmp_path / "data", multi_label=True)
-    assert_is_a_table_of_percentages(run("examples/multi_label.py", data, "--prompts", "1", "128"))
+    assert_is_a_table_of_percentages(run("multi_label", data, "--prompts", "1", "128"))
 
 
 def test_the_diagnostics_are_drawn(run, tmp_path):
-    run("examples/diagnostics.py", write_data(tmp_path / "data"), "--output_dir", ".")
+    run("diagnostics", write_data(tmp_path / "data"), "--output_dir", ".")
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["curves.png", "gap.png", "prompts.png"]

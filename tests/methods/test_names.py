@@ -1,5 +1,8 @@
 import pytest
-from peft_empl.data.names import class_records, read_as_words
+
+from peft_empl.adapter.live import active_adapter
+from peft_empl.methods.names import class_names
+from peft_empl.state.names import read_as_words
 
 
 @pytest.mark.parametrize(
@@ -27,9 +30,9 @@ def test_a_label_is_read_as_words(label, text):
 )
 def test_a_name_that_cannot_work_is_quoted(base, labels, message):
     with pytest.raises(ValueError, match=message):
-        class_records(base.processor.tokenizer, labels, room=50)
+        class_names(active_adapter(base.adapted()), labels)
 
 
 def test_a_name_that_the_tokenizer_cannot_spell_is_quoted(siglip):
     with pytest.warns(UserWarning, match="'猫'"):
-        class_records(siglip.processor.tokenizer, ["猫"], room=50)
+        class_names(active_adapter(siglip.adapted()), ["猫"])
