@@ -23,7 +23,7 @@ from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.splits import ReadOptions, load_splits, pick_split
 from peft_empl.evaluation.metrics import Classification
 from peft_empl.hub.saved import SavedAdapter
-from peft_empl.methods.learning import add_images
+from peft_empl.methods.learning import add_images, add_names
 from peft_empl.methods.names import class_names
 
 SUITE = ("eurosat", "dtd", "ucmerced", "gtsrb", "food101", "pets")
@@ -59,6 +59,9 @@ def flags(
     if suite:
         parser.add_argument("data", type=Path, help="the folder that holds the sets")
         parser.add_argument("--sets", nargs="+", default=list(SUITE))
+        parser.add_argument(
+            "--tuning", action="store_true", help="test on a third of the training rows, never the test split"
+        )
     else:
         parser.add_argument("dataset", help="a folder, table or Hub id with train and test splits")
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -90,9 +93,11 @@ class Runner:
         self._encoded: dict[str, FeatureSet] = {}
 
     def suite(self) -> dict[str, tuple[LabelledImages, LabelledImages]]:
-        return {
-            name: (load(self.args.data / name, "train"), load(self.args.data / name, "test")) for name in self.args.sets
-        }
+        """Each set's rows to train on and to test on."""
+        trains = {name: load(self.args.data / name, "train") for name in self.args.sets}
+        if self.args.tuning:
+            return {name: rows.hold_out(1 / 3, seed=0) for name, rows in trains.items()}
+        return {name: (rows, load(self.args.data / name, "test")) for name, rows in trains.items()}
 
     def encode(self, data: LabelledImages | FeatureSet) -> FeatureSet:
         if isinstance(data, FeatureSet):
@@ -143,6 +148,11 @@ class Runner:
         add_images(adapter, adapter.settings.view, names, encoded.features, encoded.labels, encoded.ids)
         return self.saved()
 
+    def with_names(self, adapter: SavedAdapter | None, labels: Sequence[str]) -> SavedAdapter:
+        learner = self.classifier(adapter).adapter
+        add_names(learner, learner.settings.view, class_names(learner, labels))
+        return self.saved()
+
     def saved(self) -> SavedAdapter:
         """The latest classifier's adapter, after it has learned something."""
         self._saved = self._classifier.saved()
@@ -183,6 +193,17 @@ def drawn_classes(classes: Sequence[str], seed: int, pieces: int = 2) -> list[li
 def suite_mean(runs_by_set: Sequence[Sequence[Sequence[float]]]) -> list[list[float]]:
     """From (sets, seeds, figures) to (seeds, figures)."""
     return torch.tensor(runs_by_set, dtype=torch.float64).mean(0).tolist()
+
+
+def print_by_set(first_column: str, columns: Sequence[str], runs: dict[str, list[dict[str, Sequence[float]]]]) -> None:
+    """From each set's runs, one a seed, each a dictionary of rows: the suite's mean, and then every set."""
+    rows = list(next(iter(runs.values()))[0])
+    table = Table(first_column, *columns)
+    for row in rows:
+        table.row(row, suite_mean([[run[row] for run in of_set] for of_set in runs.values()]))
+    for name, of_set in runs.items() if len(runs) > 1 else ():
+        for row in rows:
+            table.row(f"{name}: {row}", [run[row] for run in of_set])
 
 
 def harmonic_mean(first: float, second: float) -> float:

@@ -2,10 +2,12 @@
 
 import sys
 
+from sklearn.datasets import load_digits
+
 from peft_empl import PromptClassifier
-from peft_empl.data.digits import digit_splits
 
 classifier = PromptClassifier.from_pretrained(sys.argv[1] if sys.argv[1:] else "empl-adapter")
-test = digit_splits()["test"]
-for row in test.select(range(0, len(test), 20)):
-    print(f"true: {test.features['label'].int2str(row['label']):12} predicted: {classifier.predict(row['image'])}")
+digits = load_digits()
+for pixels, digit in zip(digits.images[-5:], digits.target[-5:], strict=True):
+    (best,) = classifier((255 - pixels * 255 / 16).astype("uint8"), top_k=1)
+    print(f"true: {digit}  predicted: {best['label']} ({best['score']:.0%})")

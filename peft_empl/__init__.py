@@ -7,11 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .adapter import EMPLConfig
-    from .composition import compose
-    from .inference import PromptClassifier
+    from .composition import compose, edit
+    from .evaluation.checking import check
+    from .inference import PromptClassifier, sort_images
     from .training import EMPLTrainer, EMPLTrainingArguments, add, fit
 
-__all__ = ["EMPLConfig", "EMPLTrainer", "EMPLTrainingArguments", "PromptClassifier", "add", "compose", "fit"]
+__all__ = [
+    "EMPLConfig",
+    "EMPLTrainer",
+    "EMPLTrainingArguments",
+    "PromptClassifier",
+    "add",
+    "check",
+    "compose",
+    "edit",
+    "fit",
+    "sort_images",
+]
 
 # Imported on first use: the libraries behind them take seconds to load.
 _HOMES = {
@@ -21,7 +33,10 @@ _HOMES = {
     "PromptClassifier": "inference",
     "add": "training",
     "compose": "composition",
+    "check": "evaluation.checking",
+    "edit": "composition",
     "fit": "training",
+    "sort_images": "inference",
 }
 
 

@@ -1,5 +1,6 @@
 """Types with bounds, for values that may come from a stranger's file. pydantic checks them."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
@@ -19,7 +20,7 @@ Weight = Annotated[float, within(0, 1e6)]
 Number = Annotated[float, within(-1e6, 1e6)]
 
 
-def check(kind: type[Checked], values: dict[str, Any]) -> Checked:
+def check(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
     """The dataclass `kind` from plain data, or a one-line error that names the field."""
     try:
         return _adapter(kind).validate_python(values)  # type: ignore[arg-type]

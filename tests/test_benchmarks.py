@@ -5,8 +5,11 @@ import runpy
 import sys
 
 import pytest
+import torch
 from datasets import Dataset, Image
 from tiny import COLORS, ROOT, picture
+
+from peft_empl.state.names import read_as_words
 
 NAMES = list(COLORS)
 PROTOCOLS = {
@@ -20,7 +23,16 @@ PROTOCOLS = {
 }
 ON_THE_SUITE = {
     "few_shot": ["--shots", "1", "4", "--plot", "shots.png"],
+    "composites": ["--shots", "4"],
+    "open_vocabulary": ["--shots", "4"],
+    "trust": ["--shots", "3"],
+    "unlabelled": [],
+    "tune_head": ["--shots", "2", "--changes", '{"tuned_share": 1}'],
 }
+
+
+def figures_of(lines):
+    return {row[0]: [float(cell) for cell in row[1:]] for row in (line.strip("| ").split(" | ") for line in lines[2:])}
 
 
 def write_data(folder, multi_label=False):
@@ -60,13 +72,20 @@ def assert_is_a_table_of_percentages(lines):
     assert rows
     for row in rows:
         assert len(row) == len(header)
-        assert all(re.fullmatch(r"100\.0|\d\d?\.\d", cell) for cell in row[1:]), row
+        assert all(re.fullmatch(r"100\.0|-?\d\d?\.\d", cell) for cell in row[1:]), row
 
 
 @pytest.mark.parametrize("script", PROTOCOLS)
 def test_a_protocol_prints_its_table(run, tmp_path, script):
     data = write_data(tmp_path / ("pairs" if "product" in script else "data"))  # a product needs an unseen pair
     assert_is_a_table_of_percentages(run(script, data, *PROTOCOLS[script]))
+
+
+@pytest.mark.parametrize("script", ON_THE_SUITE)
+def test_a_benchmark_on_the_suite_prints_its_tables(run, tmp_path, script):
+    write_data(tmp_path / "data")
+    for table in "\n".join(run(script, tmp_path, "--sets", "data", *ON_THE_SUITE[script])).split("\n\n"):
+        assert_is_a_table_of_percentages(table.splitlines())
 
 
 def test_the_multi_label_protocol_prints_its_table(run, tmp_path):
@@ -77,3 +96,16 @@ def test_the_multi_label_protocol_prints_its_table(run, tmp_path):
 def test_the_diagnostics_are_drawn(run, tmp_path):
     run("diagnostics", write_data(tmp_path / "data"), "--output_dir", ".")
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["curves.png", "gap.png", "prompts.png"]
+
+
+def test_the_protocols_measure_what_they_say(run, clip, tmp_path):
+    """Zero-shot is the stock model's accuracy, and colours are easy for a head."""
+    data = write_data(tmp_path / "data")
+    pixels = clip.processor.image_processor(
+        [picture(name, seed) for name in NAMES for seed in (4, 5)], return_tensors="pt"
+    )
+    texts = clip.text([f"a photo of a {read_as_words(name)}" for name in NAMES])
+    right = clip.model()(**texts, **pixels).logits_per_image.argmax(1) == torch.arange(len(NAMES)).repeat_interleave(2)
+    figures = figures_of(run("domain_shift", data))
+    assert figures["zero-shot"][-1] == pytest.approx(100 * right.float().mean().item(), abs=0.06)
+    assert figures["EMPL, defaults, with statistics"] == [100, 100, 100]

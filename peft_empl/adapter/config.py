@@ -44,8 +44,13 @@ class EMPLConfig(Settings, PeftConfig):
 
     def __post_init__(self, tokenizer: Any) -> None:
         super().__post_init__()
-        self.peft_type, self.tokenizer = EMPLType.EMPL, tokenizer  # type: ignore[attr-defined]
+        self.peft_type, self._tokenizer = EMPLType.EMPL, tokenizer
         self.checked()
+
+    def take_tokenizer(self) -> Any:
+        """The adapter keeps it from here on, so that copies of the config stay small."""
+        tokenizer, self._tokenizer = self._tokenizer, None
+        return tokenizer
 
     def checked(self) -> tuple[Settings, Origin, Records]:
         """The fields by their types, or an error that names the first one out of bounds."""

@@ -46,7 +46,8 @@ class LiveAdapter(Adapter):
 
     def store(self, state: AdapterState) -> None:
         values, tensors = write(state)
-        vars(self.config).update(values)
+        for name, value in values.items():
+            setattr(self.config, name, value)
         self.layer.set_tensors(self.name, tensors)
         self._state = None
 

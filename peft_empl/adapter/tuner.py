@@ -39,7 +39,7 @@ class EMPLModel(BaseTuner):
         layer = target if isinstance(target, EMPLLayer) else EMPLLayer(target)
         if config.base is None:
             config.base_model_name_or_path = config.base_model_name_or_path or self.model.name_or_path or None
-        (settings, origin, records), tokenizer = config.checked(), vars(config).pop("tokenizer", None)
+        (settings, origin, records), tokenizer = config.checked(), config.take_tokenizer()
         adapter = LiveAdapter(backbone, layer, adapter_name, config)
         if config.base is None:
             adapter.tokenizer = tokenizer or find_tokenizer(origin.base_model_name_or_path, origin.revision)

@@ -33,6 +33,10 @@ class ClassStatistics:
     def scatter(self) -> Tensor:
         return self.factors.T @ self.factors + self.residual.diag()
 
+    def scaled(self, weight: float) -> "ClassStatistics":
+        """As if each image counted for this much."""
+        return ClassStatistics(self.counts * weight, self.means, self.factors * weight**0.5, self.residual * weight)
+
     def first(self, size: int) -> "ClassStatistics":
         """The statistics of the features' first dimensions."""
         return ClassStatistics(self.counts, self.means[:, :size], self.factors[:, :size], self.residual[:size])
@@ -55,7 +59,11 @@ def measure(batches: Iterable[tuple[Tensor, Tensor]], num_classes: int) -> Class
         row_labels.append(labels)
         # While the images are fewer than their features, they are themselves the smaller form of the scatter.
         if moments is not None or sum(map(len, rows)) > features.shape[1]:
-            moments, rows, row_labels = sum((batch.T @ batch for batch in rows), 0 if moments is None else moments), [], []
+            moments, rows, row_labels = (
+                sum((batch.T @ batch for batch in rows), 0 if moments is None else moments),
+                [],
+                [],
+            )
 
     means = sums / counts.clamp(min=1e-12)[:, None]
     if moments is not None:

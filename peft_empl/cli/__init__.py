@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, NoReturn
 
 from ..messages import printable
-from . import add, cache, compose, evaluate, inspect, predict, train
+from . import add, cache, check, compose, edit, evaluate, inspect, predict, train
 
 COMMANDS = {
-    module.__name__.rpartition(".")[2]: module for module in (train, evaluate, predict, compose, add, inspect, cache)
+    module.__name__.rpartition(".")[2]: module
+    for module in (check, train, evaluate, predict, compose, add, edit, inspect, cache)
 }
 
 

@@ -1,4 +1,4 @@
-"""Give an adapter new classes or more images, with no training."""
+"""Give an adapter new classes, more images or unlabelled ones, with no training."""
 
 import argparse
 
@@ -18,6 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_adapter_flags(parser)
     add_data_flags(parser, required=False)
     parser.add_argument("--names", nargs="+", metavar="NAME", help="classes that have only a name")
+    parser.add_argument("--unlabelled", metavar="DIR", help="images without labels; they replace any earlier ones")
     parser.add_argument("--view", help="the view to add to, if the adapter has several")
     parser.add_argument("--output_dir", required=True)
     add_hub_flags(parser)
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     check_destination(args)
     if args.dataset is None:
         warn_of_ignored(args, DATA_FLAGS, "without `--dataset`")
-    what = (args.dataset, args.names, args.classes, args.view, read_options(args))
+    what = (args.dataset, args.names, args.unlabelled, args.classes, args.view, read_options(args))
     saved, lines = added(args.adapter, *what, args.base_model, args.device, args.dtype)
     print(*lines, sep="\n")
     publish(saved, args)

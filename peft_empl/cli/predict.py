@@ -1,11 +1,13 @@
-"""Classify images."""
+"""Classify images, and sort them into a table or folders."""
 
 import argparse
 import json
 import sys
+from collections import Counter
+from typing import Any
 
 from ..messages import printable
-from .common import add_adapter_flags, add_scoring_flags, open_classifier, percent, scoring_of
+from .common import add_adapter_flags, add_scoring_flags, open_classifier, percent, print_table, scoring_of
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -13,21 +15,44 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--classes", nargs="+", metavar="NAME", help="any names (default: the adapter's classes)")
     parser.add_argument("--allow_none", action="store_true", help='answer "none of these" where no class fits')
+    parser.add_argument("--top_k", type=int, metavar="K", help="give the K likeliest classes")
+    parser.add_argument("--min_score", type=float, metavar="S", help='answer "unsure" below this score, from 0 to 1')
+    parser.add_argument("--output", metavar="FILE.csv", help="write the answers as a table")
+    parser.add_argument("--sort_into", metavar="DIR", help="copy each image into a folder for its class")
     add_scoring_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..inference.files import expand, predict_files
+    from tqdm.auto import tqdm
 
-    files, scoring, failed = expand(args.images), scoring_of(args), False
-    for answer in predict_files(open_classifier(args), files, args.classes, scoring, args.allow_none):
+    from ..inference.files import Request, expand, predict_files
+    from ..inference.sorting import labels_of
+
+    request = Request(
+        args.classes, scoring_of(args), args.allow_none, args.top_k, args.min_score, args.output, args.sort_into
+    )
+    files, counts, failed = expand(args.images), Counter[str](), False
+    only_counts = bool(args.output or args.sort_into) and not args.json
+    for answer in predict_files(open_classifier(args), files, request):
         if isinstance(answer, Exception):
-            print(f"error: {printable(answer)}", file=sys.stderr)
+            tqdm.write(f"error: {printable(answer)}", file=sys.stderr)
             failed = True
-        elif args.json:
-            print(json.dumps(answer), flush=True)
+        elif only_counts:
+            counts.update(labels_of(answer))
         else:
-            labels = answer.get("labels", [answer["label"]])
-            shown = [f"{label} ({percent(answer['scores'][label])})" for label in labels if label is not None]
-            print(f"{printable(answer['image'])}\t{printable(', '.join(shown)) or '(none of these)'}", flush=True)
+            tqdm.write(json.dumps(answer) if args.json else _line(answer, args.top_k), file=sys.stdout)
+            sys.stdout.flush()
+    if only_counts:
+        print_table([["answer", "images"], *([label, str(count)] for label, count in counts.most_common())])
     return int(failed)
+
+
+def _line(answer: dict[str, Any], top_k: int | None) -> str:
+    from ..inference.sorting import ranked
+
+    scores, label = answer["scores"], answer["label"]
+    names = [name for name, _ in ranked(answer)[:top_k]] if top_k else answer.get("labels", [label])
+    shown = [f"{name} ({percent(scores[name])})" for name in names if name in scores]
+    if label not in scores or not shown:
+        shown.insert(0, "(none of these)" if label is None or label in scores else f"({label})")
+    return f"{printable(answer['image'])}\t{printable(', '.join(shown))}"

@@ -40,6 +40,7 @@ SETTINGS: dict[str, Any] = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a CLIP or SigLIP id or folder (default: google/siglip-base-patch16-224)")
     add_data_flags(parser, required=False)
+    parser.add_argument("--unlabelled", metavar="DIR", help="images without labels, to learn from too")
     parser.add_argument("--shots", type=int, help="images a class (default: all)")
     parser.add_argument("--holdout", type=float, help="the fraction of rows to set aside and test on")
     parser.add_argument("--seed", type=int, default=0)
@@ -95,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
 
     print_figures(outcome.figures, outcome.title, outcome.results)
     if outcome.is_estimate:
-        print("Each image was scored without itself and its near copies, by the statistics and the untuned text.")
+        print("Each image was scored without itself and its near copies, by the labelled images and the untuned text.")
     if others:
         trainer.save_model(part_dir)
         print(f"These figures are of the part alone, which is in {printable(part_dir)}")

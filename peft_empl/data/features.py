@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import chain, compress, islice
+from itertools import compress, islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -65,8 +65,8 @@ class FileBatch(NamedTuple):
     errors: list[UnreadableImageError]
 
 
-def ids_of(keys: Iterable[str]) -> Tensor:
-    return torch.tensor([int(key[:15], 16) for key in keys], dtype=torch.long)
+def id_of(key: str) -> int:
+    return int(key[:15], 16)
 
 
 def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -118,7 +118,8 @@ class ImageEncoder:
         for batch in self.batches_of(load, files):
             loaded = [result for result in batch if isinstance(result, tuple)]
             pixels = [tensor for _, _, tensor in loaded if tensor.ndim > 1]
-            encoded, features = iter(self.encode_pixels(pixels) if pixels else []), torch.empty(len(loaded), self.size)
+            features = torch.empty(len(loaded), self.size)
+            encoded = iter(self.encode_pixels(pixels) if pixels else features[:0])
             for row, (_, key, tensor) in enumerate(loaded):
                 features[row] = next(encoded) if tensor.ndim > 1 else tensor
                 if cache and tensor.ndim > 1:
@@ -138,25 +139,53 @@ class ImageEncoder:
             if ahead:
                 yield [future.result() for future in ahead.popleft()]
 
-    def encode_cached(self, images: Sequence[ImageSource], progress: bool = True) -> FeatureSet:
-        """Any number of images; only those that the disk cache lacks are encoded."""
-        cache = self.cache()
-        features, keys = torch.empty(len(images), self.size), []
+    def encode_cached(
+        self,
+        images: Sequence[ImageSource],
+        progress: bool = True,
+        unreadable: dict[int, UnreadableImageError] | None = None,
+    ) -> FeatureSet:
+        """Any number of images; only those that the disk cache lacks are encoded.
+
+        With `unreadable`, a row that cannot be read is noted there, and raises no error.
+        """
+        cache, features, ids = (
+            self.cache(),
+            torch.zeros(len(images), self.size),
+            torch.zeros(len(images), dtype=torch.long),
+        )
+
+        def unless_unreadable(
+            read: Callable[[ImageSource], Result], image: ImageSource, rows: list[int]
+        ) -> Result | None:
+            try:
+                return read(image)
+            except UnreadableImageError as error:
+                if unreadable is None:
+                    raise
+                unreadable.update(dict.fromkeys(rows, error))
+                return None
+
         missing: dict[str, list[int]] = {}
         for row, image in enumerate(images):
-            keys.append(key := content_key(image))
-            if (feature := cache.get(key)) is None:
-                missing.setdefault(key, []).append(row)
-            else:
-                features[row] = feature
+            if key := unless_unreadable(content_key, image, [row]):
+                ids[row] = id_of(key)
+                if (feature := cache.get(key)) is None:
+                    missing.setdefault(key, []).append(row)
+                else:
+                    features[row] = feature
+
+        def decode(item: tuple[str, ImageSource]) -> tuple[str, Tensor | None]:
+            return item[0], unless_unreadable(self.pixels, item[1], missing[item[0]])
 
         with tqdm(total=len(missing), desc="Encoding", unit="image", disable=not (progress and missing)) as bar:
-            encoded = chain.from_iterable(self.encode(images[rows[0]] for rows in missing.values()))
-            for (key, rows), feature in zip(missing.items(), encoded, strict=True):
-                cache.put(key, feature)
-                features[rows] = feature
-                bar.update()
-        return FeatureSet(features, ids_of(keys))
+            for batch in self.batches_of(decode, ((key, images[rows[0]]) for key, rows in missing.items())):
+                if pixels := {key: tensor for key, tensor in batch if tensor is not None}:
+                    for key, feature in zip(pixels, self.encode_pixels(list(pixels.values())), strict=True):
+                        cache.put(key, feature)
+                        features[missing[key]] = feature
+                bar.update(len(batch))
+        return FeatureSet(features, ids)
 
     def cache(self) -> TensorCache:
         """Its folder's name stands for everything but the image that a feature depends on."""

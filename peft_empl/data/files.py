@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
     *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
+SCRATCH_PREFIX = "peft-empl-"
 SYSTEM_FILES = {".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".git", ".gitattributes"}
 
 
@@ -63,9 +64,17 @@ def warn_of_unused(folder: Path, used: Set[Path]) -> None:
 
 def scratch_folder() -> Path:
     """A new folder that lasts as long as the process."""
-    folder = tempfile.mkdtemp(prefix="peft-empl-")
+    folder = tempfile.mkdtemp(prefix=SCRATCH_PREFIX)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def is_unpacked(path: Path) -> bool:
+    """Whether the file lies in a scratch folder."""
+    return any(
+        folder.name.startswith(SCRATCH_PREFIX) and folder.parent == Path(tempfile.gettempdir())
+        for folder in path.parents
+    )
 
 
 def is_archive(path: Path) -> bool:

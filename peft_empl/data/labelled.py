@@ -15,7 +15,7 @@ from ..cache import digest
 from ..messages import counted, some
 from ..state.names import read_as_words
 from .columns import FEATURE_COLUMN, image_column_of, label_columns_of
-from .features import FeatureSet, ImageEncoder, ids_of
+from .features import FeatureSet, ImageEncoder, id_of
 from .images import ImageSource, path_of
 from .labels import read_labels, same_label
 from .splits import ReadOptions, as_dataset
@@ -71,7 +71,7 @@ class LabelledImages:
     def encode(self, encoder: ImageEncoder, progress: bool = True) -> FeatureSet:
         if self.holds_features:
             features = self.rows.with_format("torch")[:]["image"].float()
-            encoded = FeatureSet(features, ids_of(digest([row]) for row in features))
+            encoded = FeatureSet(features, torch.tensor([id_of(digest([row])) for row in features]))
         else:
             encoded = encoder.encode_cached(self.images, progress)
         self._warn_of_two_labels(encoded.ids)

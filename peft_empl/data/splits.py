@@ -226,7 +226,7 @@ class _Reader:
             raise ValueError(
                 f"{str(path)!r} lists images on the sheets {some(sheets)}; name them as splits or keep one."
             )
-        splits = _by_split(sheets) if len(sheets) > 1 else _divided(*sheets.values(), split)
+        splits = _by_split(sheets) if len(sheets) > 1 else _divided(next(iter(sheets.values())), split)
         return {name: self.with_files(rows, path.parent, name) for name, rows in splits.items()}
 
     def with_files(self, rows: Dataset, folder: Path, split: str) -> Dataset:

@@ -13,6 +13,7 @@ import datasets
 from datasets import Dataset
 from python_calamine import CalamineError, CalamineWorkbook
 
+from ..messages import from_cell
 from .columns import ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, plain
 from .files import is_image_name, scratch_folder
 
@@ -62,7 +63,7 @@ def _split_cells(text: str) -> Grid:
 
     def rows(text: str, separator: str) -> Grid:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        return [[cell.strip() for cell in row] for row in reader]
+        return [[from_cell(cell.strip()) for cell in row] for row in reader]
 
     def fit(separator: str) -> tuple[int, ...]:
         split = [row for row in rows(text[:50_000], separator) if len(row) > 1 and any(row)]

@@ -1,14 +1,18 @@
 """Images that have no labels."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import datasets
+import torch
 
+from ..messages import counted
 from .columns import image_column_of
-from .images import ImageSource, each_image
+from .features import FeatureSet, ImageEncoder
+from .images import ImageSource, UnreadableImageError, each_image
 from .labelled import LabelledImages
 from .splits import ReadOptions, as_dataset
 
@@ -33,3 +37,16 @@ def read_pool(source: Any) -> Sequence[ImageSource]:
     if isinstance(source, str | os.PathLike) and not Path(source).expanduser().is_dir():
         raise FileNotFoundError(f"There is no folder {os.fspath(source)!r} of unlabelled images.")
     return images_of(source, ReadOptions()) if isinstance(source, datasets.Dataset) else list(each_image(source))
+
+
+def encode_pool(
+    encoder: ImageEncoder, images: Sequence[ImageSource], progress: bool = True
+) -> tuple[list[ImageSource], FeatureSet]:
+    """The images that can be read, and their features. A pile is seldom clean, so the others get a warning."""
+    unreadable: dict[int, UnreadableImageError] = {}
+    encoded = encoder.encode_cached(images, progress, unreadable)
+    if unreadable:
+        errors = " ".join(map(str, list(unreadable.values())[:3]))
+        warnings.warn(f"Left out {counted(len(unreadable), 'unlabelled image')}. {errors}", stacklevel=2)
+        encoded = encoded.select(torch.tensor([row not in unreadable for row in range(len(images))]))
+    return [image for row, image in enumerate(images) if row not in unreadable], encoded

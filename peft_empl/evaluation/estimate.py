@@ -1,6 +1,7 @@
 """How good a classifier is, told from its training images alone: each is scored as if it had been left out."""
 
 import warnings
+from typing import Any
 
 from ..data.features import FeatureSet
 from ..heads.fitting import Fit
@@ -12,7 +13,7 @@ from ..methods.names import class_names
 from .intervals import wilson
 
 
-def left_out_fit(classifier: PromptClassifier, data: FeatureSet, **options: int) -> Fit:
+def left_out_fit(classifier: PromptClassifier, data: FeatureSet, **options: Any) -> Fit:
     """Of the class statistics and the frozen text. A tuned prompt has seen these images, so it has no part."""
     return fit_on(
         classifier.adapter, class_names(classifier.adapter, data.classes), data.features, data.labels, **options

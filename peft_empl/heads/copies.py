@@ -15,12 +15,11 @@ def copy_groups(features: Tensor, labels: Tensor, strictness: float = 1.0) -> Te
 
     Each member of a group is near its first row, so a chain of small steps does not join a whole class.
     """
-    features, counts = features.float(), labels.bincount()
+    features = features.float()
     lengths, groups = features.square().sum(1), torch.arange(len(features))
-    sums = features.new_zeros(len(counts), features.shape[1]).index_add_(0, labels, features)
-    scatter = lengths.sum() - (sums.square().sum(1) / counts.clamp(min=1)).sum()
-    usual = 2 * scatter / (counts - 1).clamp(min=0).sum().clamp(min=1) / lengths.mean()
-    near = (NEAR * usual / strictness).clamp(LIMITS[0], LIMITS[1] / strictness)
+    near = (NEAR * _usual_distance(features, labels) / lengths.mean() / strictness).clamp(
+        LIMITS[0], LIMITS[1] / strictness
+    )
     for rows in groups.clone().split(ROWS_AT_ONCE):
         end = int(rows[-1]) + 1
         close = lengths[rows, None] - 2 * features[rows] @ features[:end].T + lengths[:end] < near * lengths.mean()
@@ -29,3 +28,12 @@ def copy_groups(features: Tensor, labels: Tensor, strictness: float = 1.0) -> Te
             if len(leaders := earlier[groups[earlier] == earlier]):
                 groups[row] = leaders[0]
     return groups
+
+
+def _usual_distance(features: Tensor, labels: Tensor) -> float:
+    """Between two images of a class. The median of random pairs, which a wrong label does not move."""
+    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    by_class = shuffled[labels[shuffled].argsort(stable=True)]
+    pairs = torch.stack([by_class[:-1], by_class[1:]], 1)
+    first, second = pairs[labels[pairs[:, 0]] == labels[pairs[:, 1]]][:ROWS_AT_ONCE].T
+    return (features[first] - features[second]).square().sum(1).median().item() if len(first) else 0.0

@@ -55,6 +55,7 @@ def fit_head(
     opening_ids: TokenIds,
     names_are_codes: bool = False,
     max_rows: int = MAX_ROWS,
+    ridge: float = Recipe.ridge,
 ) -> Fit:
     """From raw features. The frozen text stands in for the tuned, which has seen these images and scores too well."""
     num_classes, pooled_size = texts.frozen.shape
@@ -64,7 +65,7 @@ def fit_head(
         raise FloatingPointError("The base model gives features that are not finite; load it in float32.")
     counts, groups = torch.bincount(labels, minlength=num_classes).double(), copy_groups(x, labels)
     present = counts > 0
-    recipe = usual_recipe(opening_ids, harmonic_mean(counts), int(present.sum()), names_are_codes)
+    recipe = replace(usual_recipe(opening_ids, harmonic_mean(counts), int(present.sum()), names_are_codes), ridge=ridge)
     _, together, sizes = (groups * num_classes + labels).unique(return_inverse=True, return_counts=True)
     has_peers = sizes[together] < counts[labels]
 

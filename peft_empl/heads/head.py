@@ -21,6 +21,8 @@ class Knowledge:
     statistics: ClassStatistics
     layers: Layers
     recipe: Recipe
+    #: Where the statistics include a pool's soft labels: the same without them.
+    labelled: "Knowledge | None" = None
 
     @cached_property
     def regression(self) -> tuple[Tensor, Tensor]:
@@ -32,8 +34,13 @@ class Knowledge:
         """d₀ for each class: a new image misses the measured mean by its own spread and by the mean's error."""
         statistics, prior = self.statistics, self.recipe.spread_prior
         prior *= 1 + len(self.layers.blocks) * self.layers.weight**2
-        spread = (statistics.trace + prior) / max(statistics.degrees_of_freedom + (prior > 0), 1)
-        return (spread * (1 + 1 / statistics.counts.clamp(min=1))).clamp(min=1e-12)
+        labelled = (self.labelled or self).statistics
+        soft_counts = statistics.counts - labelled.counts
+        spread = (statistics.trace + prior) / max(
+            labelled.degrees_of_freedom + soft_counts.sum().item() + (prior > 0), 1
+        )
+        images = labelled.counts + soft_counts / self.recipe.pool_row_weight
+        return (spread * (1 + 1 / images.clamp(min=1))).clamp(min=1e-12)
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ class Head(nn.Module):
         self.register_buffer("frozen", texts.frozen)
         self.tuned_share_of_new = 1.0
         self.trained: TrainedClasses | None = None
+        #: The same without a pool, which may hold images of no class. It answers "none of these".
+        self.labelled: TrainedClasses | None = None
         #: EMPL's sampled prediction, in place of the tuned text's logits. It alone runs a tower.
         self.sampled: Callable[[Tensor], Tensor] | None = None
 
@@ -81,10 +90,10 @@ class Head(nn.Module):
 
     def fits_none(self, features: Tensor, logits: Tensor) -> Tensor:
         """Whether each image is unlike every trained class, and is not claimed by a name without images."""
-        if self.trained is None:
+        if self.labelled is None:
             raise ValueError('The answer "none of these" needs class statistics, and none of these classes has any.')
         features = precise(features).to(self.tuned.dtype)
-        return self.trained.fits_none(features, self.logits_by(self.frozen, features), logits.argmax(1))
+        return self.labelled.fits_none(features, self.logits_by(self.frozen, features), logits.argmax(1))
 
 
 class TrainedClasses(nn.Module):
@@ -106,16 +115,16 @@ class TrainedClasses(nn.Module):
         others = [column for column, row in enumerate(rows) if row is None]
         for name, indices in {"columns": columns, "others": others}.items():
             self.register_buffer(name, torch.tensor(indices, dtype=torch.long, device=texts.tuned.device))
-        weight, offset = knowledge.regression
+        (weight, offset), own_rows = knowledge.regression, [row for row in rows if row is not None]
         by_class = {"means": knowledge.statistics.means, "usual_distances": knowledge.usual_distances}
         for name, tensor in {"weight": weight, "offset": offset, **by_class}.items():
             # Narrowed on the CPU: Apple's GPUs have no float64.
-            self.register_buffer(
-                name, tensor[[rows[column] for column in columns]].to(texts.tuned.dtype).to(texts.tuned.device)
-            )
+            self.register_buffer(name, tensor[own_rows].to(texts.tuned.dtype).to(texts.tuned.device))
         # Each name's logit for the mean training image: how far the text leans toward it whatever the image shows.
+        presence = knowledge.statistics.counts[own_rows].clamp(max=1)
+        centre = (presence @ knowledge.statistics.means[own_rows, : self.pooled_size] / presence.sum()).to(texts.tuned)
         mixed = (texts.frozen + self.recipe.tuned_share * (texts.tuned - texts.frozen))[self.columns]
-        self.register_buffer("lean", texts.scale * (mixed * self.means[:, : self.pooled_size].mean(0)).sum(1))
+        self.register_buffer("lean", texts.scale * (mixed * centre).sum(1))
 
     def forward(self, features: Tensor, frozen: Tensor, tuned: Tensor, by_name: Tensor) -> Tensor:
         recipe, x = self.recipe, self.layers.scaled(features, self.pooled_size)
@@ -183,8 +192,12 @@ def build_head(
     """`rows` gives each name's class in the statistics, or None. Without knowledge, the head is the prompt alone."""
     head = Head(names, texts, label_threshold)
     if knowledge is not None:
-        head.tuned_share_of_new, counts = knowledge.recipe.tuned_share_of_new, knowledge.statistics.counts.tolist()
-        rows = [row if row is not None and counts[row] else None for row in rows]
-        if any(row is not None for row in rows):
-            head.trained = TrainedClasses(knowledge, rows, texts)
+        head.tuned_share_of_new, head.trained = knowledge.recipe.tuned_share_of_new, _trained(knowledge, rows, texts)
+        head.labelled = _trained(knowledge.labelled, rows, texts) if knowledge.labelled else head.trained
     return head
+
+
+def _trained(knowledge: Knowledge, rows: Sequence[int | None], texts: NameFeatures) -> TrainedClasses | None:
+    counts = knowledge.statistics.counts.tolist()
+    rows = [row if row is not None and counts[row] else None for row in rows]
+    return TrainedClasses(knowledge, rows, texts) if any(row is not None for row in rows) else None

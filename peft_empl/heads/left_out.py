@@ -12,12 +12,12 @@ class LeftOut:
     def __init__(self, features: Tensor, weights: Tensor, ridge: float, groups: Tensor | None = None) -> None:
         """Rows with the same number in `groups` are left out together."""
         self.roots = weights.double().sqrt()[:, None]
-        centre = (weights.to(features) @ features / weights.sum()).double()
+        chunks = torch.arange(len(features)).split(ROWS_AT_ONCE)
+        centre = sum(weights[rows].double() @ features[rows].double() for rows in chunks) / weights.sum()
 
         def design(rows: Tensor) -> Tensor:
             return self.roots[rows] * torch.nn.functional.pad(features[rows].double() - centre, (0, 1), value=1.0)
 
-        chunks = torch.arange(len(features)).split(ROWS_AT_ONCE)
         if len(features) <= features.shape[1] // 2:
             whole = design(torch.arange(len(features)))
             values, vectors = torch.linalg.eigh(whole @ whole.T)

@@ -55,6 +55,8 @@ class Recipe:
     spread_prior: Annotated[float, within(0, 100)] = 0.2
     #: Without `novelty`, an image fits no class if it is this far from each, in squared distances of the usual size.
     far: Weight = 1.4
+    #: What each unlabelled image adds to the soft counts.
+    pool_row_weight: Annotated[float, within(1e-9, 1)] = 1.0
 
     @property
     def reads_frozen_text(self) -> bool:

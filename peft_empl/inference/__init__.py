@@ -1,5 +1,6 @@
 """Classifying images with an adapter."""
 
 from .classifier import PromptClassifier
+from .files import sort_images
 
-__all__ = ["PromptClassifier"]
+__all__ = ["PromptClassifier", "sort_images"]

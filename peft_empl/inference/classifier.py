@@ -24,6 +24,7 @@ from ..state.settings import Settings
 from ..state.state import Origin
 from ..state.views import pairs_of
 from .remembered import RememberedHeads
+from .sorting import UNSURE
 
 #: A path, a folder, a PIL image, a file's bytes, an open file, an array or tensor of pixels, or any iterable of those.
 Images = Any
@@ -197,15 +198,22 @@ class PromptClassifier:
 
     @torch.no_grad()
     def answers(
-        self, head: Head | ProductHead, features: Tensor, allow_none: bool = False, top_k: int | None = None
+        self,
+        head: Head | ProductHead,
+        features: Tensor,
+        allow_none: bool = False,
+        top_k: int | None = None,
+        min_score: float | None = None,
     ) -> list[dict[str, Any]]:
         """For each raw image feature its `label`, its `scores` and, from a multi-label adapter, its `labels`."""
         logits, answers, multi_label = self._run(head, features), [], self.multi_label
         for row in head.probabilities(logits):
             scores, ranked = row.tolist(), row.argsort(descending=True, stable=True).tolist()
-            present = [index for index in ranked if scores[index] >= 0.5] if multi_label else []
+            present = [index for index in ranked if scores[index] >= max(min_score or 0, 0.5)] if multi_label else []
             shown = range(len(scores)) if top_k is None else ranked[: max(top_k, len(present))]
-            answer: dict[str, Any] = {"label": head.names[ranked[0]]}
+            answer: dict[str, Any] = {
+                "label": UNSURE if scores[ranked[0]] < (min_score or 0) else head.names[ranked[0]]
+            }
             answer |= {"labels": [head.names[index] for index in present]} if multi_label else {}
             answers.append(answer | {"scores": {head.names[index]: scores[index] for index in shown}})
         if allow_none and not multi_label:

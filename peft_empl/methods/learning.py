@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,12 +76,10 @@ def add_names(adapter: Adapter, view: str, names: Sequence[ClassName]) -> None:
 
 
 def drop_statistics(adapter: Adapter, view: str) -> None:
-    state = adapter.state
-    kept = [index for index, part in enumerate(state.parts) if not (part.view == view and part.is_pool)]
-    parts = [
-        replace(part, evidence=None) if part.view == view else part for part in (state.parts[index] for index in kept)
-    ]
-    adapter.store(state.with_parts(parts, None if len(kept) == len(state.parts) else state.contexts[kept]))
+    state = adapter.state.without_pool(view)
+    adapter.store(
+        state.with_parts([replace(part, evidence=None) if part.view == view else part for part in state.parts])
+    )
 
 
 def add_images(
@@ -129,7 +128,7 @@ def add_images(
     return Intake(added, moved, len(ids) - added - moved)
 
 
-def fit_on(adapter: Adapter, names: Sequence[ClassName], features: Tensor, labels: Tensor, **options: int) -> Fit:
+def fit_on(adapter: Adapter, names: Sequence[ClassName], features: Tensor, labels: Tensor, **options: Any) -> Fit:
     """A head's weights for these images alone, and their left-out scores."""
     opening, backbone = frozen_opening(adapter), adapter.backbone
     frozen = adapter.frozen_features([name.token_ids for name in names], opening)

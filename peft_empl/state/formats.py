@@ -35,7 +35,7 @@ SAVED_PREFIX = "base_model.model.text_model.embeddings.token_embedding."
 LARGEST_VALUE = 1e6
 
 
-def read(values: dict[str, Any], tensors: Tensors) -> AdapterState:
+def read(values: Mapping[str, Any], tensors: Tensors) -> AdapterState:
     """The state keeps the context's tensor itself, so that it follows an optimiser."""
     records = checked_records(values)
     if records.base is None or not records.parts:
@@ -105,7 +105,7 @@ def by_short_name(saved: Mapping[str, Tensor]) -> Tensors:
     return {key.rpartition(".")[2]: tensor for key, tensor in saved.items()}
 
 
-def checked_tensors(values: dict[str, Any], saved: Mapping[str, Tensor]) -> Tensors:
+def checked_tensors(values: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Tensors:
     """The tensors of a file or state dict by their short names, refused unless they are what the config describes."""
     found, expected = by_short_name(saved), shapes(checked_settings(values), checked_records(values))
     for name, shape in expected.items():
@@ -164,6 +164,7 @@ def _record_of(evidence: Evidence) -> StatisticsRecord:
         layer_residuals=tuple(others),
         recipe=evidence.recipe,
         pool=evidence.pool,
+        stray_ids=0 if evidence.pool else len(evidence.image_ids) - int(counts.sum()),
     )
 
 

@@ -3,6 +3,7 @@
 A file may come from a stranger, so they are checked before anything is allocated.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -30,11 +31,13 @@ class StatisticsRecord:
     layer_residuals: tuple[Annotated[float, within(0, MAX_IMAGES)], ...] = ()
     recipe: Recipe | None = None
     pool: Flag = False
+    #: Hashes of images that no count includes: those of a class dropped from format 1.
+    stray_ids: Annotated[int, within(0, MAX_IMAGES)] = 0
 
     def __post_init__(self) -> None:
         if not (self.pool or all(float(count).is_integer() for count in self.counts)) or self.images > MAX_IMAGES:
             raise ValueError(f"`counts` must be whole numbers, and {MAX_IMAGES:,} at most in all.")
-        if self.recipe is None and (self.pool or not self.images):
+        if self.recipe is None and (self.pool or not any(self.counts)):
             raise ValueError("`statistics` without a `recipe` must count labelled images.")
         if len(self.layer_residuals) != len(self.layers.blocks):
             raise ValueError("`layer_residuals` must have a number for each block of `layers`.")
@@ -48,7 +51,7 @@ class StatisticsRecord:
 
     @property
     def images(self) -> int:
-        return 0 if self.pool else round(sum(self.counts))
+        return 0 if self.pool else round(sum(self.counts)) + self.stray_ids
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Records:
         return [part.statistics for part in self.parts if part.statistics]
 
 
-def checked_records(values: dict[str, Any]) -> Records:
+def checked_records(values: Mapping[str, Any]) -> Records:
     if isinstance(version := values["format_version"], int) and version > FORMAT_VERSION:
         raise ValueError(
             f"The adapter has format_version {version}, but this peft-empl reads up to {FORMAT_VERSION}. "

@@ -1,5 +1,6 @@
 """The settings of an adapter, with their bounds. `docs/api.md` explains each."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from string import Formatter
 from typing import Annotated, Any, Literal
@@ -52,7 +53,7 @@ class Settings:
 SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
 
 
-def checked_settings(values: dict[str, Any]) -> Settings:
+def checked_settings(values: Mapping[str, Any]) -> Settings:
     """A copy of the settings among the values."""
     settings = check(Settings, {name: values[name] for name in SETTING_NAMES})
     if lacks_other_view(settings):

@@ -104,13 +104,29 @@ class AdapterState:
     def knowledge(self, view: str, pooled_only: bool = False) -> Knowledge | None:
         """The statistics of a view's parts together, with a row for each of its classes."""
         if view in self.recipes and (view, pooled_only) not in self._knowledge:
-            evidence = {part: part.evidence for part in self.parts_of(view) if part.evidence}
-            layers = POOLED if pooled_only else min(one.layers for one in evidence.values())
             with torch.inference_mode(False):  # a later call may want gradients
-                pieces = [one.statistics.first(one.pooled_size + layers.size) for one in evidence.values()]
-                statistics = merge(pieces, [self.places(part) for part in evidence], len(self.views[view].names))
-            self._knowledge[view, pooled_only] = Knowledge(statistics, layers, self.recipes[view])
+                self._knowledge[view, pooled_only] = self._merged(view, pooled_only)
         return self._knowledge.get((view, pooled_only))
+
+    def _merged(self, view: str, pooled_only: bool) -> Knowledge:
+        evidence = {part: part.evidence for part in self.parts_of(view) if part.evidence}
+        layers = POOLED if pooled_only else min(one.layers for one in evidence.values())
+        pieces = {part: one.statistics.first(one.pooled_size + layers.size) for part, one in evidence.items()}
+        places, count = [self.places(part) for part in pieces], len(self.views[view].names)
+        labelled = None
+        if any(part.is_pool for part in pieces):
+            without_pool = [one.scaled(0.0) if part.is_pool else one for part, one in pieces.items()]
+            recipe = self.without_pool(view).recipes.get(view, self.recipes[view])
+            labelled = Knowledge(merge(without_pool, places, count), layers, recipe)
+        return Knowledge(merge(list(pieces.values()), places, count), layers, self.recipes[view], labelled)
+
+    def without_pool(self, view: str) -> "AdapterState":
+        kept = [index for index, part in enumerate(self.parts) if not (part.view == view and part.is_pool)]
+        return (
+            self
+            if len(kept) == len(self.parts)
+            else self.with_parts([self.parts[index] for index in kept], self.contexts[kept])
+        )
 
     @cached_property
     def _knowledge(self) -> dict[tuple[str, bool], Knowledge]:
@@ -123,14 +139,22 @@ class AdapterState:
 
     def _recipe_of(self, view: str) -> Recipe | None:
         parts = self.parts_of(view)
-        if not (evidence := [part.evidence for part in parts if part.evidence]):
+        if not any(part.evidence for part in parts):
             return None
-        # A pool's recipe was made for the view's parts and the pool together.
-        evidence = [one for one in evidence if one.pool] or [one for one in evidence if len(one.image_ids)] or evidence
-        if not (recipes := [one.recipe for one in evidence if one.recipe]):
+        # A pool's recipe stands for the parts whose classes it covers, and a part without images has fitted nothing.
+        pooled = {name.identity for part in parts if part.is_pool for name in part.classes}
+        fitted = [
+            part
+            for part in parts
+            if part.is_pool or (part.counts.any() and not pooled >= {name.identity for name in part.classes})
+        ]
+        if not (
+            recipes := [part.evidence.recipe for part in fitted or parts if part.evidence and part.evidence.recipe]
+        ):
             return format_1_recipe(self.counts(view), are_codes(self.views[view].names))
         with_images = {index for part in parts for index in self.places(part)[part.counts > 0].tolist()}
         recipe = mean_recipe(recipes, max(len(with_images), 1))
+        recipe = replace(recipe, pool_row_weight=min(one.pool_row_weight for one in recipes))
         # All that a bare prompt has learned of its classes is in the tuned text.
         return replace(recipe, tuned_share_of_new=1.0) if any(part.evidence is None for part in parts) else recipe
 

@@ -8,10 +8,12 @@ from typing import Any
 from ..adapter.live import snapshot
 from ..data.sources import describe, read_training_rows
 from ..data.splits import ReadOptions
+from ..data.unlabelled import encode_pool, read_pool
 from ..hub.saved import SavedAdapter
 from ..inference import PromptClassifier
 from ..methods.learning import add_images, add_names
 from ..methods.names import class_names
+from ..methods.pooling import check_can_pool, set_pool
 from ..methods.prediction import Scoring
 
 
@@ -20,6 +22,7 @@ def add(
     dataset: Any = None,
     *,
     names: Sequence[str] | None = None,
+    unlabelled: Any = None,
     classes: Sequence[str] | None = None,
     view: str | None = None,
     base_model: str | os.PathLike[str] | None = None,
@@ -27,11 +30,13 @@ def add(
     dtype: Any = None,
     **reading: Any,
 ) -> SavedAdapter:
-    """An adapter, or a base model, with more labelled images, or with classes that have only a name.
+    """An adapter, or a base model, with more labelled images, classes that have only a name, or unlabelled images.
 
     add("pets", "new-photos", names=["lynx"]).save_pretrained("more-pets")
     """
-    saved, lines = added(adapter, dataset, names, classes, view, ReadOptions(**reading), base_model, device, dtype)
+    saved, lines = added(
+        adapter, dataset, names, unlabelled, classes, view, ReadOptions(**reading), base_model, device, dtype
+    )
     print(*lines, sep="\n", file=sys.stderr)
     return saved
 
@@ -40,6 +45,7 @@ def added(
     source: str | os.PathLike[str] | SavedAdapter,
     dataset: Any,
     names: Sequence[str] | None,
+    unlabelled: Any,
     classes: Sequence[str] | None,
     view: str | None,
     reading: ReadOptions,
@@ -48,8 +54,9 @@ def added(
     dtype: Any,
 ) -> tuple[SavedAdapter, list[str]]:
     """Also returns lines that say what was done."""
-    if dataset is None and not names:
-        raise ValueError("There is nothing to add: give a dataset or names.")
+    if dataset is None and not names and unlabelled is None:
+        raise ValueError("There is nothing to add: give a dataset, names or unlabelled images.")
+    pool_images = None if unlabelled is None else read_pool(unlabelled)
     rows = None if dataset is None else read_training_rows(dataset, reading, classes).without_empty_classes()
     classifier = PromptClassifier.from_pretrained(source, device, dtype, base_model=base_model)
     adapter, views, lines = classifier.adapter, list(classifier.views), []
@@ -70,6 +77,10 @@ def added(
         before = len(classifier.views[view])
         add_names(adapter, view, by_name)
         lines.append(f"Added {len(classifier.views[view]) - before} of the {len(by_name)} names as new classes.")
+    if pool_images is not None:
+        check_can_pool(adapter.state, view)
+        pool = encode_pool(classifier.encoder, pool_images)[1]
+        lines.append(set_pool(adapter, view, pool.features, pool.ids))
     classifier.head(
         scoring=Scoring(view=view)
     )  # names that cannot be told apart are refused now, not when someone predicts

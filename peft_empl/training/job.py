@@ -15,11 +15,13 @@ from ..adapter import EMPLConfig
 from ..backbones.loading import DEFAULT_MODEL, load_base_model, pick_device
 from ..data.sources import read_training_data
 from ..data.splits import ReadOptions
+from ..data.unlabelled import encode_pool, read_pool
 from ..evaluation.estimate import estimate, left_out_fit
 from ..evaluation.report import score
 from ..hub.card import METRIC_TITLES, Result, with_interval
 from ..hub.saved import SavedAdapter
 from ..inference import PromptClassifier
+from ..methods.pooling import set_pool
 from ..state.settings import SETTING_NAMES
 from .arguments import EMPLTrainingArguments
 from .checkpoints import to_resume
@@ -36,6 +38,7 @@ class Options:
 
     model: str | os.PathLike[str] | None = None
     classes: list[str] | None = None
+    unlabelled: Any = None
     shots: int | None = None
     holdout: float | None = None
     seed: int = 0
@@ -81,6 +84,9 @@ class Job:
         self.data = read_training_data(
             dataset, options.reading, options.classes, options.shots, options.holdout, options.seed
         )
+        self.pool_images = None if options.unlabelled is None else read_pool(options.unlabelled)
+        if self.pool_images is not None and (self.data.train.multi_label or not options.class_statistics):
+            raise ValueError("Unlabelled images go into class statistics, and this run keeps none.")
         set_seed(options.seed)
         model, processor = _model(options, arguments.device)
         self.trainer = EMPLTrainer(model, arguments, train_dataset=self.data.train, processing_class=processor)
@@ -94,6 +100,9 @@ class Job:
         trainer.train(checkpoint)
         if trainer.intake and self.options.start_from:
             self.say(trainer.intake.summary)
+        if self.pool_images is not None:
+            pool = encode_pool(trainer.classifier.encoder, self.pool_images, trainer.is_world_process_zero())[1]
+            self.say(set_pool(trainer.adapter, trainer.adapter.settings.view, pool.features, pool.ids))
 
     def measure(self) -> Outcome:
         """On the test rows, else by leaving training images out. Figures on seen images never go on the card."""

@@ -1,6 +1,7 @@
 """An adapter of each format version, as it was saved. Never write these fixtures again; add one for a new version."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,18 +18,30 @@ def folder(request):
     return FIXTURES / f"format-{request.param}"
 
 
-def test_a_saved_adapter_keeps_its_classes_and_scores(clip, folder):
-    expected = json.loads((folder / "expected.json").read_text())
-    classifier = PromptClassifier.from_pretrained(folder, base_model=clip.folder)
+@pytest.mark.parametrize(
+    "name", [*(f"format-{version}" for version in range(1, FORMAT_VERSION + 1)), "format-2/product"]
+)
+def test_a_saved_adapter_keeps_its_classes_and_scores(clip, name):
+    expected = json.loads((FIXTURES / name / "expected.json").read_text())
+    classifier = PromptClassifier.from_pretrained(FIXTURES / name, base_model=clip.folder)
     assert classifier.classes == expected["classes"]
     for case in expected["scores"]:
-        found = classifier.predict_proba(picture("boat", 99), [*classifier.classes, "owl"], **case["options"])
+        names = expected.get("names", [*classifier.classes, "owl"])
+        found = classifier.predict_proba(picture("boat", 99), names, **case["options"])
         assert found.flatten().tolist() == pytest.approx(case["probabilities"], abs=1e-4)
+    for kind, answer in expected.get("or_none", {}).items():
+        assert classifier.predict(picture(kind, 1), allow_none=True) == answer
+
+
+def test_a_changed_constant_leaves_a_saved_adapter_alone(clip, monkeypatch):
+    monkeypatch.setattr("peft_empl.heads.layers.LAYER_WEIGHT", 0.1)
+    monkeypatch.setattr("peft_empl.state.state.mean_recipe", lambda recipes, _: replace(recipes[0], prompt_weight=9))
+    test_a_saved_adapter_keeps_its_classes_and_scores(clip, "format-2/product")
 
 
 def test_a_saved_composite_still_comes_apart(clip, folder, tmp_path):
     compose([folder], remove=["a"]).save_pretrained(tmp_path)
-    assert PromptClassifier.from_pretrained(tmp_path, base_model=clip.folder).classes == ["AnnualCrop", "cat"]
+    assert PromptClassifier.from_pretrained(tmp_path, base_model=clip.folder).classes[:2] == ["AnnualCrop", "cat"]
 
 
 def test_format_1_keeps_its_scores_when_saved_again_composed_or_trained_on(clip, tmp_path):

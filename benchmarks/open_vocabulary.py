@@ -1,0 +1,61 @@
+"""Trained classes beside names without images, and "none of these". Each seed draws its own classes to train.
+
+"Base" and "new" choose among their own classes, and "all" among every class. Accuracy is the mean by class.
+"""
+
+import torch
+from runner import DEFAULTS, Runner, drawn_classes, flags, print_by_set
+
+from peft_empl import compose
+
+parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
+parser.add_argument("--shots", type=int, nargs="+", default=[4, 16])
+args = parser.parse_args()
+runner = Runner(args)
+
+
+def trained(rows, classes, shots, seed):
+    rows = rows.sample(shots, seed).keep(classes)
+    return runner.with_statistics(runner.train_method(DEFAULTS, rows, seed), rows)
+
+
+def accuracies(adapter, test, base):
+    logits, is_base = runner.logits(adapter, test), torch.tensor([name in base for name in test.classes])
+
+    def by_class(among):
+        right = (logits.masked_fill(~among, -torch.inf).argmax(1) == test.labels).double()
+        return (test.labels.bincount(right) / test.counts)[among].mean().item()
+
+    return [by_class(is_base), by_class(~is_base), by_class(torch.ones_like(is_base))]
+
+
+def none_of_these(adapter, test, base):
+    """The shares of the other classes' images and of the trained ones' that get that answer."""
+    classifier = runner.classifier(adapter)
+    answers = classifier.answers(classifier.head(base), runner.encode(test).features, allow_none=True, top_k=1)
+    none = torch.tensor([answer["label"] is None for answer in answers]).double()
+    is_base = torch.tensor([name in base for name in test.classes])[test.labels]
+    return [none[~is_base].mean().item(), none[is_base].mean().item()]
+
+
+def scores(train, test, seed):
+    (half, _), (first, second, named) = drawn_classes(train.classes, seed), drawn_classes(train.classes, seed, 3)
+    named_rows, none_rows = {"half trained: zero-shot": accuracies(None, test, half)}, {}
+    for shots in args.shots:
+        adapter = trained(train, half, shots, seed)
+        named_rows[f"half trained: {shots} shots"] = accuracies(adapter, test, half)
+        none_rows[f"half trained: {shots} shots"] = none_of_these(adapter, test, half)
+    named_rows["two thirds: zero-shot"] = accuracies(None, test, first + second)
+    for shots in args.shots:
+        joint = trained(train, first + second, shots, seed)
+        composite = compose([trained(train, piece, shots, seed) for piece in (first, second)])
+        for title, adapter in {"jointly": joint, "composite": runner.with_names(composite, named)}.items():
+            named_rows[f"two thirds: {title}, {shots} shots"] = accuracies(adapter, test, first + second)
+        none_rows[f"two thirds: composite, {shots} shots"] = none_of_these(composite, test, first + second)
+    return named_rows, none_rows
+
+
+runs = {name: [scores(*rows, seed) for seed in args.seeds] for name, rows in runner.suite().items()}
+print_by_set("adapter", ["base", "new", "all"], {name: [run[0] for run in one] for name, one in runs.items()})
+print()
+print_by_set("none of these", ["caught", "false alarms"], {name: [run[1] for run in one] for name, one in runs.items()})

@@ -1,0 +1,65 @@
+"""Estimate accuracy, and find wrong labels, duplicates and the images to label next. It needs no adapter."""
+
+import argparse
+import json
+from typing import Any
+
+from ..messages import printable
+from .common import DATA_FLAGS, add_data_flags, add_device_flags, percent, print_table
+
+LISTED = 10
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_data_flags(parser, required=True)
+    parser.add_argument("--model", help="a CLIP or SigLIP id or folder (default: google/siglip-base-patch16-224)")
+    parser.add_argument("--unlabelled", metavar="DIR", help="images from which to pick those to label next")
+    parser.add_argument("--report", metavar="FILE.html", help="write a page on which to look at them and fix labels")
+    parser.add_argument("--json", action="store_true")
+    add_device_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..evaluation.checking import check
+
+    names = ("model", "unlabelled", "report", "device", "dtype", *DATA_FLAGS)
+    findings = check(args.dataset, **{name: getattr(args, name) for name in names})
+    if args.json:
+        print(json.dumps(findings))
+        return
+    if findings["accuracy"] is None:
+        print("There is no estimate of accuracy: it needs two unlike images in a class.")
+    else:
+        _print_trust(findings)
+    suspects = [one for one in findings["suspects"] if one["doubt"] > 0.5]
+    _section(
+        ["doubtful label", "label", "suggested", "doubt"],
+        [[one["image"], one["label"], one["suggested"], percent(one["doubt"])] for one in suspects],
+    )
+    _section(["duplicates"], [[" = ".join(group)] for group in findings["duplicates"]])
+    if "label_next" in findings:
+        _section(["label next"], [[image] for image in findings["label_next"]])
+    if args.report:
+        print(f"\nThe page is {printable(args.report)}")
+
+
+def _print_trust(findings: dict[str, Any]) -> None:
+    low, high = findings["interval"]
+    print(f"Estimated accuracy: {percent(findings['accuracy'])} (95% interval {100 * low:.0f} to {100 * high:.0f})")
+    print(f"Zero-shot: {percent(findings['zero_shot_accuracy'])}")
+    print(f"Each of {findings['images']} images was scored without itself and its near copies.\n")
+    print_table([["class", "recall"], *([name, percent(value)] for name, value in findings["recall"].items())])
+    _section(
+        ["most confused", "images"], [[" / ".join(one["classes"]), str(one["images"])] for one in findings["confused"]]
+    )
+    rows = [
+        [str(one["min_score"]), percent(one["answered"]), percent(one["accuracy"])] for one in findings["thresholds"]
+    ]
+    _section(["--min_score", "answered", "of those, right"], rows)
+
+
+def _section(header: list[str], rows: list[list[str]]) -> None:
+    print()
+    print_table([header, *rows[:LISTED]] if rows else [[f"{header[0]}: none"]])
+    if len(rows) > LISTED:
+        print(f"and {len(rows) - LISTED} more, which --json lists")

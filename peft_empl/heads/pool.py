@@ -1,0 +1,68 @@
+"""Soft labels for a pool of unlabelled images. `docs/methods.md` explains each step."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..algebra.statistics import ClassStatistics
+from .layers import Layers
+from .left_out import ROWS_AT_ONCE, LeftOut
+
+ROUNDS, BALANCING_STEPS = 10, 10
+FIRST_WEIGHT, OUTPUT_WEIGHT = 0.55, 9.0
+#: What a pool's image counts for beside a labelled one, and the most that all of them may count for in the mean class.
+ROW_WEIGHT, MAX_SOFT_COUNT = 0.133, 8.0
+#: The pull toward even classes grows between these, as the share of the classes that the pool seems to use does.
+PULLS, SHARES_IN_USE = (0.3, 4.0), (0.6, 0.85)
+
+
+@dataclass(frozen=True)
+class SoftLabels:
+    probabilities: Tensor  # (images, classes)
+    row_weight: float
+    #: The mean left-out output for an image's likeliest class.
+    usual_output: float
+
+
+def soft_labels(
+    features: Tensor,
+    first_logits: Tensor,
+    layers: Layers,
+    pooled_size: int,
+    labelled: ClassStatistics | None,
+    ridge: float,
+) -> SoftLabels:
+    """From raw features and a head's logits for them. Labelled images take part through their class means."""
+    count, num_classes = first_logits.shape
+    counts = torch.zeros(num_classes) if labelled is None else labelled.counts.float()
+    anchors, row_weight = counts.nonzero()[:, 0], min(ROW_WEIGHT, MAX_SOFT_COUNT * num_classes / count)
+    x = torch.empty(count + len(anchors), pooled_size + layers.size, dtype=torch.float16)  # a pool may be large
+    for rows in torch.arange(count).split(ROWS_AT_ONCE):
+        x[rows] = layers.scaled(features[rows], pooled_size).half()
+    if labelled is not None:
+        x[count:] = labelled.means[anchors].half()
+    left_out = LeftOut(x, torch.cat([torch.full((count,), row_weight), counts[anchors]]), ridge)
+    anchor_labels, first = torch.nn.functional.one_hot(anchors, num_classes), first_logits.log_softmax(1)
+    del x
+
+    def spread(pull: float) -> tuple[Tensor, Tensor]:
+        labels = _balanced(first, pull)
+        for _ in range(ROUNDS):
+            outputs = left_out(torch.cat([labels, anchor_labels]))[:count].float()  # no image confirms itself
+            labels = (labels + _balanced(FIRST_WEIGHT * first + OUTPUT_WEIGHT * outputs, pull)) / 2
+        return labels, outputs
+
+    in_use = torch.special.entr(spread(1.0)[0].mean(0)).sum().exp().item() / num_classes
+    evenness = min(max((in_use - SHARES_IN_USE[0]) / (SHARES_IN_USE[1] - SHARES_IN_USE[0]), 0), 1)
+    labels, outputs = spread(PULLS[0] + (PULLS[1] - PULLS[0]) * evenness**2)
+    return SoftLabels(labels, row_weight, outputs.gather(1, labels.argmax(1, keepdim=True)).mean().item())
+
+
+def _balanced(logits: Tensor, pull: float) -> Tensor:
+    """Probabilities under a bias of −pull · log(a class's soft count over the mean count)."""
+    bias = logits.new_zeros(logits.shape[1])
+    for _ in range(BALANCING_STEPS):
+        counts = (logits + bias).softmax(1).sum(0) + 1
+        bias -= (bias + pull * (counts / counts.mean()).log()) / (1 + pull)
+    return (logits + bias).softmax(1)

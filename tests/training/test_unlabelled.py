@@ -1,0 +1,88 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny import CLASSES, picture, rows, write_folder
+
+from peft_empl import PromptClassifier, add, compose, edit, fit
+from peft_empl.heads.layers import POOLED
+from peft_empl.heads.pool import soft_labels
+
+IMAGES = [picture(name, 99) for name in CLASSES]
+
+
+def pile(classes=CLASSES, start=20):
+    return [picture(name, seed) for name in classes for seed in range(start, start + 10)]
+
+
+def scores(adapter):
+    return PromptClassifier.from_pretrained(adapter).predict_proba([*IMAGES, picture("owl")], CLASSES)
+
+
+@pytest.mark.parametrize("present", [6, 2], ids=["even", "a third of the classes"])
+def test_soft_labels_mend_noisy_first_answers(present):
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(present).repeat(40)
+    features = torch.eye(32)[labels] + 0.15 * torch.randn(len(labels), 32, generator=generator)
+    first = 2 * F.one_hot(labels, 6) + 1.2 * torch.randn(len(labels), 6, generator=generator) + torch.eye(6)[0]
+    after = soft_labels(features, first, POOLED, 32, None, 0.04).probabilities
+    assert (first.argmax(1) == labels).float().mean() < 0.75
+    assert (after.argmax(1) == labels).float().mean() > 0.95
+
+
+def test_a_pool_is_one_part_that_the_next_replaces_and_that_can_be_removed(clip, cli, tmp_path):
+    plain = add(clip.folder, rows(count=2))
+    once, twice = add(plain, unlabelled=pile()), add(add(plain, unlabelled=pile(["owl"])), unlabelled=pile())
+    torch.testing.assert_close(scores(twice), scores(once))
+    assert not torch.allclose(scores(once), scores(plain), atol=1e-3)
+    assert once.state.counts("label").tolist() == [2, 2, 2]
+    torch.testing.assert_close(scores(compose([once], remove=["unlabelled"])), scores(plain))
+    once.save_pretrained(tmp_path)
+    assert "## Unlabelled images" in (tmp_path / "README.md").read_text()
+    assert "soft labels" in cli("inspect", tmp_path).out
+
+
+def test_train_skips_labelled_and_unreadable_images_of_the_pile(clip, cli, tmp_path):
+    data, dump = write_folder(tmp_path / "data"), write_folder(tmp_path / "dump", count=6)
+    (dump / "broken.jpg").write_text("no image")
+    outcome = cli(
+        "train",
+        "--model",
+        clip.folder,
+        "--dataset",
+        data,
+        "--unlabelled",
+        dump,
+        "--max_steps",
+        1,
+        "--output_dir",
+        tmp_path / "out",
+    )
+    assert "Took in 6 unlabelled images; 12 were labelled or copies." in outcome.err
+    assert "broken.jpg" in outcome.err
+    assert scores(tmp_path / "out")[:3].argmax(1).tolist() == [0, 1, 2]
+    further = fit(rows(["lamp", "boat"]), start_from=tmp_path / "out", max_steps=1)
+    assert further.predict([*IMAGES, picture("lamp")]) == [*CLASSES, "lamp"]
+
+
+def test_names_and_a_pile_make_an_ordinary_adapter(clip):
+    adapter = add(clip.folder, names=CLASSES, unlabelled=pile())
+    classifier = PromptClassifier.from_pretrained(adapter)
+    assert sorted(classifier.predict(IMAGES)) == sorted(CLASSES)  # a random model cannot know which name is whose
+    assert [classifier.predict(image) for image in IMAGES] == classifier.predict(IMAGES)
+    both = PromptClassifier.from_pretrained(
+        edit(compose([adapter, add(clip.folder, rows(["lamp", "owl"]))]), drop=["owl"])
+    )
+    assert both.predict([*IMAGES, picture("lamp", 99)]) == [*classifier.predict(IMAGES), "lamp"]
+    with pytest.raises(ValueError, match="needs class statistics"):
+        classifier.predict(IMAGES, allow_none=True)
+
+
+def test_strangers_in_the_pile_are_still_none_of_these(clip):
+    classifier = fit(rows(count=8), model=clip.folder, max_steps=0, unlabelled=pile([*CLASSES, "lamp"]))
+    assert classifier.predict([picture("lamp", 99), picture("cat", 1)], allow_none=True) == [None, "cat"]
+
+
+def test_a_pile_needs_classes_and_statistics(clip):
+    with pytest.raises(ValueError, match="two classes or more"):
+        add(clip.folder, unlabelled=pile())
+    with pytest.raises(ValueError, match="keeps none"):
+        fit(rows(), model=clip.folder, unlabelled=pile(), class_statistics=False)
