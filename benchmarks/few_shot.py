@@ -6,12 +6,14 @@ The suite's mean comes first, and then each set.
 from dataclasses import replace
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from runner import DEFAULTS, Runner, Table, flags, suite_mean
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import normalize
 
+from peft_empl.evaluation.metrics import Classification
 from peft_empl.hub.saved import SavedAdapter
 
 ZERO_SHOT, PROBE, NO_STEPS, DEFAULT = "zero-shot", "logistic regression", "`--max_steps 0`", "the default"
@@ -45,6 +47,15 @@ def in_format_1(prompt, rows):
     )
 
 
+def error_by_chance(adapter, test):
+    """What a perfectly calibrated head would show on so few images: the labels are drawn from its own scores."""
+    probabilities = runner.logits(adapter, test).softmax(1)
+    draws = probabilities.multinomial(3, replacement=True, generator=torch.Generator().manual_seed(0)).T
+    return np.mean(
+        [Classification().compute(predictions=probabilities, references=one)["calibration_error"] for one in draws]
+    )
+
+
 def scores(rows, test, seed):
     found = {ZERO_SHOT: runner.accuracy(None, test), PROBE: probe_accuracy(rows, test)}
     heads = {NO_STEPS: runner.with_statistics(None, rows)}
@@ -56,7 +67,8 @@ def scores(rows, test, seed):
             heads[DEFAULT] = runner.with_statistics(prompt, rows)
     found["`--max_steps 0`, pooled feature alone"] = runner.accuracy(runner.with_statistics(None, pooled(rows)), test)
     found |= {name: runner.accuracy(adapter, test) for name, adapter in heads.items()}
-    return found | {f"calibration error: {name}": runner.calibration_error(one, test) for name, one in heads.items()}
+    found |= {f"calibration error: {name}": runner.calibration_error(one, test) for name, one in heads.items()}
+    return found | {"calibration error by chance alone": error_by_chance(heads[NO_STEPS], test)}
 
 
 runs = {

@@ -85,7 +85,7 @@ class Runner:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         datasets.disable_progress_bars()
-        warnings.filterwarnings("ignore", "Fewer than")
+        warnings.filterwarnings("ignore", "Fewer than|The number of unique classes")
         self.args = args
         self.base, self.processor = load_base_model(args.model, args.device, args.dtype)
         self._classifier = PromptClassifier(self.base, self.processor)

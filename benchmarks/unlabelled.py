@@ -2,7 +2,7 @@
 
 The pool is drawn from the training rows that have no label and from half of the test rows; the other half is "outside".
 In a skewed pool the class of rank k keeps a share k^−0.7 of its images. "Strangers" are a third of the classes, which
-the adapter is not told of.
+the adapter is not told of. StatA's settings were the best of a grid under `--tuning`.
 """
 
 from dataclasses import replace
@@ -20,7 +20,11 @@ KINDS = ("even", "skewed", "a third of the classes", "strangers")
 parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
 parser.add_argument("--kinds", nargs="+", default=KINDS, choices=KINDS)
 parser.add_argument(
-    "--stata", nargs="+", default=["50,1,1"], metavar="T,ALPHA,LAMBDA", help="its temperature, anchor and text weight"
+    "--stata",
+    nargs="+",
+    default=["100,0.02,1"],
+    metavar="T,ALPHA,LAMBDA",
+    help="its temperature, anchor and text weight",
 )
 args = parser.parse_args()
 runner = Runner(args)

@@ -43,7 +43,9 @@ def label_columns_of(rows: Dataset, wanted: str | None, image_column: str) -> li
         flags = [name for name in others if _holds_flags(rows, name)]
         if len(flags) > 1 and flags == others:
             return flags
-    return [_choose(rows, wanted, others, LABEL_COLUMNS, typed or others, "label")]
+    # A lone column of prices or sizes is no column of labels.
+    likely = typed or [name for name in others if len(others) > 1 or not _holds_fractions(rows, name)]
+    return [_choose(rows, wanted, others, LABEL_COLUMNS, likely, "label")]
 
 
 def holds_paths(rows: Dataset, column: str) -> bool:
@@ -56,6 +58,10 @@ def _is_image_type(feature: Any) -> bool:
     if isinstance(feature, dict):
         return "bytes" in feature
     return isinstance(feature, datasets.Image) or getattr(feature, "dtype", None) in ("binary", "large_binary")
+
+
+def _holds_fractions(rows: Dataset, column: str) -> bool:
+    return any(re.fullmatch(r"-?\d+[.,]\d*[1-9]\d*", str(cell)) for cell in islice(rows[column], 100))
 
 
 def _holds_flags(rows: Dataset, column: str) -> bool:

@@ -52,8 +52,9 @@ def read_labels(rows: Dataset, columns: Sequence[str], separator: str | None) ->
 
 
 def same_label(label: str) -> str:
-    """Equal for labels that differ in letter case or spacing alone, and for 1 and 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.casefold().split()))
+    """Equal for labels that differ in letter case, width, spacing or a full stop alone, and for 1 and 1.0."""
+    words = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", re.sub(r"(?<=\w)\.$", "", words))
 
 
 def _name(value: Any, declared: Sequence[str] | None, column: str) -> str:

@@ -10,10 +10,7 @@ REACH = 0.6
 
 
 def pick(pool: Tensor, labelled: Tensor, probabilities: Tensor, count: int) -> list[int]:
-    """Rows of `pool`, best first. Each is, in its turn, like the most doubtful images that no label is like yet.
-
-    This is uncertainty herding (Bae et al. 2025).
-    """
+    """Rows of `pool`, best first. Each is, in its turn, like the most doubtful images that no label is like yet."""
     best, second = probabilities.topk(2).values.T
     doubt = 1 - (best - second)
     rows = (doubt / torch.empty_like(doubt).exponential_(generator=torch.Generator().manual_seed(0))).argsort(

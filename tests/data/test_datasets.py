@@ -299,3 +299,15 @@ def test_brackets_in_a_path_and_a_datasets_configurations(tmp_path):
     assert read(root / "near/train-00000-of-00001.parquet") == clean()
     with pytest.raises(ValueError, match="--dataset_config"):
         read(root)
+
+
+def test_a_stop_or_wide_letters_make_no_new_class(folder):
+    (folder / "t.csv").write_text(listed() + "cat/0.png,cat.\ncat/1.png,\uff43at\n", encoding="utf-8")
+    with pytest.warns(UserWarning, match="typed in several ways"):
+        assert [label for label, _ in read(folder / "t.csv")] == ["cat"] * 4 + ["owl"] * 2
+
+
+def test_a_lone_column_of_prices_is_not_taken_for_labels(folder):
+    (folder / "t.csv").write_text(listed("path,price", "{0}/{1}.png,{1}.99"))
+    with pytest.raises(ValueError, match="set `label_column`"):
+        read(folder / "t.csv")
