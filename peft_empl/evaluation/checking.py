@@ -58,6 +58,8 @@ def check(
     Returns what `peft-empl check --json` prints. `report` names an HTML page to write.
     """
     if report is not None:
+        if not os.fspath(report).lower().endswith((".html", ".htm")):
+            raise ValueError(f"`report` is written as a page, so {os.fspath(report)!r} must end in .html.")
         check_writable(os.path.dirname(os.path.abspath(report)))
     rows = read_training_rows(dataset, ReadOptions(**reading), classes).without_empty_classes()
     if rows.multi_label or len(rows.classes) < 2:
