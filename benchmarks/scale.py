@@ -23,10 +23,10 @@ from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
 from peft_empl.adapter.live import active_adapter
+from peft_empl.backbones.engines import bfloat16_pays
 from peft_empl.backbones.loading import DEFAULT_MODEL
 from peft_empl.data.images import content_key
 from peft_empl.methods.unseen import bundled_nouns
-from peft_empl.training.steps import bfloat16_pays
 
 
 def tower(width, layers):

@@ -16,7 +16,7 @@ from huggingface_hub.constants import HF_HOME
 from torch import Tensor
 
 CHECKSUM_BYTES = 8
-SECTIONS = ("images", "texts", "spectra")
+SECTIONS = ("images", "texts", "spectra", "towers")
 
 _reported: set[Path] = set()
 
@@ -37,6 +37,13 @@ def clear_cache() -> None:
     for name in SECTIONS:
         if (cache_root() / name).exists():
             shutil.rmtree(cache_root() / name)
+
+
+def warn_of_no_cache(error: Exception) -> None:
+    if (root := cache_root()) not in _reported:
+        _reported.add(root)
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        warnings.warn(f"Cannot write to the cache {str(root)!r} ({cause}); going on.", stacklevel=2)
 
 
 def digest(pieces: Iterable[Tensor | bytes | str]) -> str:
@@ -76,9 +83,7 @@ class TensorCache:
             draft.write_bytes(xxhash.xxh3_64_digest(values) + values)
             draft.replace(path)
         except OSError as error:
-            if (root := cache_root()) not in _reported:
-                _reported.add(root)
-                warnings.warn(f"Cannot write to the cache {str(root)!r} ({error.strerror}); going on.", stacklevel=2)
+            warn_of_no_cache(error)
         finally:
             with suppress(OSError):
                 draft.unlink()

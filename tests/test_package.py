@@ -10,7 +10,7 @@ from tiny import ROOT
 
 LAYERS = [
     *("cache", "messages", "bounds", "backbones", "objectives", "algebra", "heads", "state", "methods", "adapter"),
-    *("data", "hub", "inference", "evaluation", "training", "composition", "cli"),
+    *("data", "hub", "inference", "evaluation", "training", "composition", "export", "cli"),
 ]
 
 

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 from peft import get_peft_model
+from PIL import Image
+from sklearn.datasets import load_sample_image
 from transformers import AutoModel, AutoProcessor
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
@@ -61,5 +63,18 @@ def test_training_beats_zero_shot_and_reloads_to_the_same_scores(processor, tmp_
     figures = trainer.evaluate(test)
     assert figures["eval_accuracy"] >= max(0.85, figures["eval_zero_shot_accuracy"] + 0.1)
     image, names = test.images[0], [*NAMES, "cat"]
-    reloaded = PromptClassifier.from_pretrained(tmp_path).predict_proba(image, names)
+    reloaded = PromptClassifier.from_pretrained(tmp_path, dtype="float32").predict_proba(image, names)
     torch.testing.assert_close(reloaded, trainer.classifier.predict_proba(image, names), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["torch", "openvino"])
+def test_a_fast_path_keeps_the_features(backend, tmp_path):
+    """Where the hardware has no bfloat16 units, both run in float32."""
+    photo = Image.fromarray(load_sample_image("china.jpg"))
+    photo.resize((4000, 3000), Image.Resampling.BICUBIC).save(tmp_path / "large.jpg", quality=90)
+    images = [photo, tmp_path / "large.jpg"]
+    exact, fast = (
+        PromptClassifier.from_pretrained(DEFAULT_MODEL, "cpu", **options).embed(images)
+        for options in ({"dtype": "float32"}, {"backend": backend})
+    )
+    assert (exact * fast).sum(1).min() >= 0.999

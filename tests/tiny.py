@@ -1,6 +1,7 @@
 """Tiny random models and images. The weights come from NumPy's frozen generator, so they never change."""
 
 import os
+import socket
 import string
 import subprocess
 import sys
@@ -167,3 +168,17 @@ def launch(*words, **environment):
     done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def launch_two(*words, **environment):
+    """On two CPU processes."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return launch(
+        *("--multi_gpu", "--num_processes", 2, "--num_machines", 1),
+        *("--main_process_ip", "127.0.0.1", "--main_process_port", port, *words),
+        ACCELERATE_USE_CPU="true",
+        CUDA_VISIBLE_DEVICES="",
+        GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
+        **environment,
+    )

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
+
+from .tower import ImageTower, mean_token
 
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**24)]
 TokenIds = tuple[int, ...]
@@ -33,6 +34,7 @@ class Backbone(ABC):
     model_types: ClassVar[tuple[str, ...]]
     output_class: ClassVar[Any]
     attention_class: ClassVar[type]
+    tower_class: ClassVar[type[ImageTower]]
     #: A causal tower pools at the end token and ignores what follows it. Any other pools at its last position.
     causal: ClassVar[bool]
 
@@ -122,7 +124,7 @@ class Backbone(ABC):
 
         def keep_mean(_: nn.Module, __: Any, tokens: Tensor) -> None:
             if threading.get_ident() == caller:  # a server's threads share the model
-                means.append(F.layer_norm(tokens.float(), tokens.shape[-1:]).mean(1))
+                means.append(mean_token(tokens))
 
         with ExitStack() as hooks:
             for block in blocks:
@@ -130,6 +132,9 @@ class Backbone(ABC):
             pixel_values = pixel_values.to(self.device, self.model.vision_model.dtype)
             output = self.model.vision_model(pixel_values=pixel_values, return_dict=True, **options)
         return torch.cat([self.project_image(output.pooler_output), *means], 1), output
+
+    def tower(self, blocks: Sequence[int]) -> ImageTower:
+        return self.tower_class(self.model, blocks)
 
     def project_image(self, pooled: Tensor) -> Tensor:
         return pooled

@@ -1,18 +1,41 @@
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.models.clip.modeling_clip import CLIPAttention, CLIPOutput
 
 from .base import Backbone, SpecialTokens
+from .tower import ImageTower, attend_once
 
 # The configs of OpenAI's checkpoints give 2 as the end token. Their real start and end tokens close the vocabulary.
 LEGACY_END_TOKEN = 2
+
+
+class ClipTower(ImageTower):
+    def __init__(self, model: Any, blocks: Sequence[int]) -> None:
+        super().__init__(model, blocks)
+        self.projection = model.visual_projection
+
+    def embed(self, pixel_values: Tensor) -> Tensor:
+        return self.vision.pre_layrnorm(super().embed(pixel_values))
+
+    def last_block(self, tokens: Tensor) -> Tensor:
+        """For the class token alone."""
+        layer = self.vision.encoder.layers[-1]
+        attention, normed = layer.self_attn, layer.layer_norm1(tokens)
+        query, keys, values = attention.q_proj(normed[:, :1]), attention.k_proj(normed), attention.v_proj(normed)
+        first = tokens[:, :1] + attention.out_proj(attend_once(query, keys, values, attention.num_heads))
+        return first + layer.mlp(layer.layer_norm2(first))
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        return self.projection(self.vision.post_layernorm(tokens[:, 0]))
 
 
 class ClipBackbone(Backbone):
     model_types = ("clip", "clip_text_model")
     output_class = CLIPOutput
     attention_class = CLIPAttention
+    tower_class = ClipTower
     causal = True
 
     def special_tokens(self, tokenizer: Any | None) -> SpecialTokens:

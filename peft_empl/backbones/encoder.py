@@ -23,6 +23,10 @@ Embed = Callable[[Tensor], Tensor]
 FEW_TOKENS = 512
 
 
+class NoTextTowerError(RuntimeError):
+    """The model was loaded without the text tower's layers."""
+
+
 class TextState(NamedTuple):
     """All that the last layer needs to know about a batch of texts."""
 
@@ -193,6 +197,8 @@ def _in_chunks(
     compute: Callable[[Tensor, Tensor], tuple[Tensor, ...]], backbone: Backbone, ids: Tensor, pooled: Tensor
 ) -> tuple[Tensor, ...]:
     """Bound the memory: many texts go in chunks, which the backward pass computes again one by one."""
+    if not backbone.text_model.encoder.layers:
+        raise NoTextTowerError
     tokens_at_once = 3072 if backbone.device.type == "cpu" else 16384
     if ids.numel() <= tokens_at_once:
         return compute(ids, pooled)

@@ -1,11 +1,13 @@
 """Telling models apart: loosely, to match an adapter with its base model, and exactly, to key a cache."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from transformers.utils import cached_file
 
 from ..cache import digest
 from .base import Backbone
@@ -47,6 +49,17 @@ def response(backbone: Backbone) -> tuple[float, ...]:
 
 def responses_agree(first: Sequence[float], second: Sequence[float]) -> bool:
     return len(first) == len(second) and sum(a * b for a, b in zip(first, second, strict=True)) >= RESPONSE_COSINE
+
+
+def files_stamp(model: Any, revision: str | None) -> str | None:
+    """Stands for the weights of a model as it was loaded by name, without reading them. None if it has no files."""
+    try:
+        folder = Path(cached_file(model.name_or_path, "config.json", revision=revision, local_files_only=True)).parent
+        files = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+        found = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
+        return digest([(folder / "config.json").read_bytes(), str((found, model.dtype))]) if found else None
+    except OSError:
+        return None
 
 
 def fingerprint(modules: Iterable[nn.Module]) -> str:

@@ -18,8 +18,12 @@ def load_base_model(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
+    text_layers: bool = True,
 ) -> tuple[Any, Any]:
-    """A dual model, in float32 on the best device unless told otherwise, and its processor."""
+    """A dual model, in float32 on the best device unless told otherwise, and its processor.
+
+    Without `text_layers`, encoding a text raises `NoTextTowerError`.
+    """
     # An adapter records this name, and must find the folder from anywhere.
     name = str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
     device = pick_device(device)
@@ -31,6 +35,8 @@ def load_base_model(
     family_of(config)
     if not hasattr(config, "vision_config"):
         raise ValueError(f"{name!r} is a text model alone; classifying images needs both towers.")
+    if not text_layers:
+        config.text_config.num_hidden_layers = 0
     processor = AutoProcessor.from_pretrained(name, **source)
     model = AutoModel.from_pretrained(name, config=config, dtype=dtype or torch.float32, **source)
     return model.to(device).requires_grad_(False), processor

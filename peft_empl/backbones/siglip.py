@@ -1,12 +1,25 @@
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.siglip.modeling_siglip import SiglipAttention, SiglipOutput
 
 from .base import Backbone, SpecialTokens
+from .tower import ImageTower, attend_once
 
 # Its config gives a padding token that its tokenizer does not use.
 SIGLIP_2_VOCABULARY = 256_000
+
+
+class SiglipTower(ImageTower):
+    def pool(self, tokens: Tensor) -> Tensor:
+        # In bfloat16, torch's own `MultiheadAttention` takes as long here as all the blocks together.
+        head, tokens = self.vision.head, self.vision.post_layernorm(tokens)
+        attention = head.attention
+        weights, biases = attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3)
+        query, keys, values = map(F.linear, (head.probe, tokens, tokens), weights, biases)
+        pooled = attention.out_proj(attend_once(query, keys, values, attention.num_heads))[:, 0]
+        return pooled + head.mlp(head.layernorm(pooled))
 
 
 class SiglipBackbone(Backbone):
@@ -15,6 +28,7 @@ class SiglipBackbone(Backbone):
     model_types = ("siglip", "siglip_text_model")
     output_class = SiglipOutput
     attention_class = SiglipAttention
+    tower_class = SiglipTower
     causal = False
 
     def special_tokens(self, tokenizer: Any | None) -> SpecialTokens:

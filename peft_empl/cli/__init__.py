@@ -6,14 +6,15 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any, NoReturn
 
 from ..messages import printable
-from . import add, cache, check, compose, edit, evaluate, inspect, predict, train
+from . import add, cache, check, compose, edit, evaluate, export, inspect, predict, train
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (check, train, evaluate, predict, compose, add, edit, inspect, cache)
+    for module in (check, train, evaluate, predict, compose, add, edit, export, inspect, cache)
 }
 
 
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     with warnings.catch_warnings():
         warnings.showwarning = partial(_show_warning, set())
-        _quieten_libraries()
+        _quieten_libraries(args.command)
         try:
             return COMMANDS[args.command].run(args) or 0
         except BrokenPipeError:  # as in `peft-empl predict ... | head`
@@ -45,11 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 130
 
 
-def _quieten_libraries() -> None:
-    import datasets
+def _quieten_libraries(command: str) -> None:
     import transformers
 
-    datasets.disable_progress_bars()
+    if command != "predict":  # it reads no dataset, and the import is slow
+        import_module("datasets").disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
 

@@ -31,6 +31,6 @@ def run(args: argparse.Namespace) -> None:
     if args.dataset is None:
         warn_of_ignored(args, DATA_FLAGS, "without `--dataset`")
     what = (args.dataset, args.names, args.unlabelled, args.classes, args.view, read_options(args))
-    saved, lines = added(args.adapter, *what, args.base_model, args.device, args.dtype)
+    saved, lines = added(args.adapter, *what, args.base_model, args.device, args.dtype, args.backend)
     print(*lines, sep="\n")
     publish(saved, args)

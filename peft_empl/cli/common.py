@@ -3,7 +3,7 @@
 import argparse
 import warnings
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +27,20 @@ def add_base_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: a GPU if there is one")
-    parser.add_argument("--dtype", choices=DTYPES, help="of the base model (default: float32)")
+    parser.add_argument("--dtype", choices=DTYPES, help="float32 is exact (default: the fastest that is safe here)")
+    parser.add_argument("--backend", choices=["torch", "openvino"], help="what runs the image tower (default: torch)")
 
 
-def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+def add_data_flags(
+    parser: argparse.ArgumentParser, required: bool, classes: str = "keep these classes' rows and choose among them"
+) -> None:
     parser.add_argument("--dataset", required=required, help="class folders, a table, an archive or a Hub id")
     parser.add_argument("--label_column")
     parser.add_argument("--image_column")
     parser.add_argument("--image_dir", metavar="DIR", help="the folder of the images that a table names")
     parser.add_argument("--label_separator", metavar="S", help="what separates the tags within one cell")
     parser.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")
-    parser.add_argument("--classes", nargs="+", metavar="NAME", help="keep these classes' rows and choose among them")
+    parser.add_argument("--classes", nargs="+", metavar="NAME", help=classes)
 
 
 def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +51,7 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_hub_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--license", help="for the card, as the Hub names it: mit, apache-2.0, cc-by-4.0, ...")
     parser.add_argument("--push_to_hub", action="store_true")
     parser.add_argument("--hub_model_id", help="default: the name of the output folder")
     parser.add_argument("--hub_private_repo", action="store_true", default=None)
@@ -80,7 +84,9 @@ def warn_of_ignored(args: argparse.Namespace, names: Sequence[str], reason: str)
 def open_classifier(args: argparse.Namespace) -> Any:
     from ..inference import PromptClassifier
 
-    return PromptClassifier.from_pretrained(args.adapter, args.device, args.dtype, base_model=args.base_model)
+    return PromptClassifier.from_pretrained(
+        args.adapter, args.device, args.dtype, base_model=args.base_model, backend=args.backend
+    )
 
 
 def check_destination(args: argparse.Namespace) -> None:
@@ -88,16 +94,18 @@ def check_destination(args: argparse.Namespace) -> None:
 
     check_writable(args.output_dir)
     if args.push_to_hub:
-        check_can_push(_hub_id(args), None)
+        check_can_push(hub_id(args), None)
     else:
         warn_of_ignored(args, ["hub_model_id", "hub_private_repo"], "without `--push_to_hub`")
 
 
 def publish(adapter: Any, args: argparse.Namespace) -> None:
+    if args.license:
+        adapter.card = replace(adapter.card, metadata={**adapter.card.metadata, "license": args.license})
     adapter.save_pretrained(args.output_dir)
     print(f"The adapter is in {printable(args.output_dir)}", flush=True)
     if args.push_to_hub:
-        print(f"Pushed to {adapter.push_to_hub(_hub_id(args), args.hub_private_repo).repo_url}")
+        print(f"Pushed to {adapter.push_to_hub(hub_id(args), args.hub_private_repo).repo_url}")
 
 
 def print_figures(figures: dict[str, Any], title: str, results: Sequence[Any] = ()) -> None:
@@ -125,5 +133,5 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
         print("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip())
 
 
-def _hub_id(args: argparse.Namespace) -> str:
+def hub_id(args: argparse.Namespace) -> str:
     return args.hub_model_id or Path(args.output_dir).resolve().name

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     if args.weights and "auto" in args.weights and len(args.weights) > 1:
         raise ValueError("`--weights auto` takes no numbers.")
     if args.dataset is None:
-        warn_of_ignored(args, DATA_FLAGS, "without `--dataset`")
+        warn_of_ignored(args, [*DATA_FLAGS, "backend"], "without `--dataset`")
     if args.method != "replay" and args.weights != ["auto"]:
         warn_of_ignored(args, ["base_model", "device", "dtype", "seed"], "here: this composition runs no model")
     data = args.dataset and read_training_rows(args.dataset, read_options(args), args.classes)
@@ -56,7 +56,10 @@ def run(args: argparse.Namespace) -> None:
         "auto" if args.weights == ["auto"] else args.weights,
         args.method,
         dataset=data,
-        **{name: getattr(args, name) for name in ("remove", "pair_template", "base_model", "device", "dtype")},
+        **{
+            name: getattr(args, name)
+            for name in ("remove", "pair_template", "base_model", "device", "dtype", "backend")
+        },
         seed=args.seed or 0,
     )
     print_parts(composite.state.parts)

@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import os
 import sys
 from collections import Counter
 from typing import Any
 
 from ..messages import printable
-from .common import add_adapter_flags, add_scoring_flags, open_classifier, percent, print_table, scoring_of
+from .common import add_adapter_flags, add_scoring_flags, percent, print_table, scoring_of
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm.auto import tqdm
 
-    from ..inference.files import Request, expand, predict_files
+    from ..inference.files import Request, expand, open_for, predict_files
+    from ..inference.processes import Processes
     from ..inference.sorting import labels_of
 
     request = Request(
@@ -33,7 +35,10 @@ def run(args: argparse.Namespace) -> int:
     )
     files, counts, failed = expand(args.images), Counter[str](), False
     only_counts = bool(args.output or args.sort_into) and not args.json
-    for answer in predict_files(open_classifier(args), files, request):
+    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    processes = Processes(args.device) if is_launched else None
+    classifier = open_for(request, args.adapter, args.device, args.dtype, args.base_model, args.backend)
+    for answer in predict_files(classifier, files, request, processes):
         if isinstance(answer, Exception):
             tqdm.write(f"error: {printable(answer)}", file=sys.stderr)
             failed = True
@@ -42,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             tqdm.write(json.dumps(answer) if args.json else _line(answer, args.top_k), file=sys.stdout)
             sys.stdout.flush()
-    if only_counts:
+    if only_counts and (processes is None or processes.is_first):
         print_table([["answer", "images"], *([label, str(count)] for label, count in counts.most_common())])
     return int(failed)
 

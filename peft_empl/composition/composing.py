@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ..backbones.engines import choose_engine
+from ..data.features import ImageEncoder
 from ..hub.saved import SavedAdapter
 from ..inference import PromptClassifier
 from ..state.combining import Source, check_same_base, check_weights, combine, without_parts
@@ -26,6 +28,7 @@ def compose(
     device: Any = None,
     dtype: Any = None,
     seed: int = 0,
+    backend: str | None = None,
 ) -> SavedAdapter:
     """Combine adapters without their images: each a folder, a Hub id, `id@revision`, a classifier or an earlier result.
 
@@ -70,7 +73,11 @@ def compose(
         return SavedAdapter.of(replay.fit_context(composite, base, processor, seed))
 
     composite = replace(composite, separate_views=composite.separate_views and method == "statistics")
-    fitted = replay.fit_weights(replay.on_base(composite, base, processor), processor, dataset, seed)
+    adapter = replay.on_base(composite, base, processor)
+    engine = choose_engine(adapter.backbone, SavedAdapter.of(composite).dtype_for(dtype), backend)
+    fitted = replay.fit_weights(
+        adapter, ImageEncoder(adapter.backbone, processor.image_processor, None, engine), dataset, seed
+    )
     parts = [replace(part, weight=weight) for part, weight in zip(composite.parts, fitted, strict=True)]
     composite = combine([Source("", composite.with_parts(parts))], None, method)
     return SavedAdapter.of(replace(composite, history={"method": method, "weights": "auto"}))

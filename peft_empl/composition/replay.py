@@ -72,7 +72,7 @@ def fit_context(composite: AdapterState, base: Any, processor: Any, seed: int) -
     return result
 
 
-def fit_weights(adapter: Adapter, processor: Any, dataset: Any, seed: int) -> list[float]:
+def fit_weights(adapter: Adapter, encoder: ImageEncoder, dataset: Any, seed: int) -> list[float]:
     """The weight of each original part at which the summed context has the lowest cross-entropy."""
     state, backbone, device = adapter.state, adapter.backbone, adapter.backbone.device
     tasks: list[tuple[list[ClassName], str | None, Tensor, Tensor]] = []
@@ -82,7 +82,7 @@ def fit_weights(adapter: Adapter, processor: Any, dataset: Any, seed: int) -> li
         rows = LabelledImages.of(dataset)
         if rows.multi_label:
             raise ValueError("Automatic weights need one label an image.")
-        names, data = class_names(adapter, rows.classes), rows.encode(ImageEncoder(backbone, processor.image_processor))
+        names, data = class_names(adapter, rows.classes), rows.encode(encoder)
         tasks.append((names, view_of(state, names), data.features[:, : backbone.feature_size], data.labels))
 
     contexts = state.contexts.to(device)

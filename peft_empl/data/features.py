@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..backbones import Backbone
+from ..backbones.engines import Engine
 from ..backbones.identity import fingerprint
 from ..cache import TensorCache, digest
 from ..heads.layers import Layers
@@ -25,6 +26,8 @@ WORKERS = min(os.cpu_count() or 1, 8)
 
 # Part of the cache key: raise it whenever `open_image` starts to return other pixels.
 DECODING_VERSION = "2"
+# In half precision, a large JPEG is decoded at no less than this many times the model's size.
+DECODING_MARGIN = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +79,11 @@ def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 class ImageEncoder:
-    def __init__(self, backbone: Backbone, image_processor: Any, layers: Layers | None = None) -> None:
-        self.backbone = backbone
+    def __init__(
+        self, backbone: Backbone, image_processor: Any, layers: Layers | None = None, engine: Engine | None = None
+    ) -> None:
+        """Without an engine, the model's own forward pass runs."""
+        self.backbone, self.engine = backbone, engine
         self.image_processor = image_processor
         self.layers = layers or Layers.of_model(backbone.model.config)
 
@@ -90,12 +96,17 @@ class ImageEncoder:
         return self.backbone.feature_size + self.layers.size
 
     def pixels(self, image: ImageSource) -> Tensor:
-        return self.image_processor(images=[open_image(image)], return_tensors="pt")["pixel_values"][0]
+        enough = None
+        if self.engine and self.engine.dtype != torch.float32:
+            enough = round(DECODING_MARGIN * self.backbone.model.config.vision_config.image_size)
+        return self.image_processor(images=[open_image(image, enough)], return_tensors="pt")["pixel_values"][0]
 
     @torch.no_grad()
     def encode_pixels(self, pixels: list[Tensor]) -> Tensor:
         """Raw float32 features of one batch, on the CPU."""
         with torch.autocast(self.backbone.device.type, enabled=False):
+            if self.engine:
+                return self.engine.runner(self.backbone, self.layers.blocks)(torch.stack(pixels)).cpu()
             return self.backbone.image_features(torch.stack(pixels), self.layers.blocks).float().cpu()
 
     def encode(self, images: Iterable[ImageSource]) -> Iterator[Tensor]:
@@ -197,5 +208,7 @@ class ImageEncoder:
             processor.to_json_string(),
             tower,
             str(self.layers.blocks),
+            # Engines share no entries, or a result would depend on which had run first.
+            self.engine.name if self.engine else "",
         ]
         return TensorCache("images", digest(pieces))

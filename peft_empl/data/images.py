@@ -64,8 +64,8 @@ def content_key(source: ImageSource) -> str:
     return digest([_read(source)])
 
 
-def open_image(source: ImageSource) -> Image.Image:
-    """The image as a viewer would show it."""
+def open_image(source: ImageSource, enough: int | None = None) -> Image.Image:
+    """The image as a viewer would show it. A large JPEG file is decoded smaller, down to sides of `enough` pixels."""
     content = b"" if isinstance(source, Image.Image) else _read(source)
     try:
         image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(content))
@@ -73,6 +73,8 @@ def open_image(source: ImageSource) -> Image.Image:
             raise ValueError(
                 f"one side is over {MAX_ASPECT_RATIO:,} times the other ({image.width} by {image.height})."
             )
+        if enough and content:
+            image.draft(None, (enough, enough))
         return as_displayed(image, content)
     except Image.UnidentifiedImageError as error:
         raise UnreadableImageError(f"Cannot read {_describe(source)}: it is not an image.") from error

@@ -12,9 +12,10 @@ import torch
 from ..messages import counted
 from .columns import image_column_of
 from .features import FeatureSet, ImageEncoder
+from .files import entries, is_image_name
 from .images import ImageSource, UnreadableImageError, each_image
 from .labelled import LabelledImages
-from .splits import ReadOptions, as_dataset
+from .splits import ReadOptions, as_dataset, load_splits, training_split
 
 
 def lacks_labels(rows: Any, options: ReadOptions) -> bool:
@@ -37,6 +38,13 @@ def read_pool(source: Any) -> Sequence[ImageSource]:
     if isinstance(source, str | os.PathLike) and not Path(source).expanduser().is_dir():
         raise FileNotFoundError(f"There is no folder {os.fspath(source)!r} of unlabelled images.")
     return images_of(source, ReadOptions()) if isinstance(source, datasets.Dataset) else list(each_image(source))
+
+
+def read_any_images(source: Any, options: ReadOptions) -> Sequence[ImageSource]:
+    """The training images of a dataset, or those of a folder that holds only images."""
+    if (folder := Path(source).expanduser()).is_dir() and all(is_image_name(path.name) for path in entries(folder)):
+        return list(each_image(folder))
+    return images_of(training_split(load_splits(source, options)), options)
 
 
 def encode_pool(

@@ -51,6 +51,7 @@ def check(
     classes: Sequence[str] | None = None,
     device: Any = None,
     dtype: Any = None,
+    backend: str | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
     """Estimate accuracy, and find doubtful labels, duplicates and the images to label next. It needs no adapter.
@@ -66,6 +67,7 @@ def check(
         raise ValueError("`check` needs two classes or more, and one label an image.")
     pool_images = [] if unlabelled is None else read_pool(unlabelled)
     classifier = PromptClassifier(*load_base_model(os.fspath(model or DEFAULT_MODEL), device, dtype))
+    classifier.opened_by_name(dtype, backend)
     class_names(classifier.adapter, rows.classes)  # a bad name stops us before encoding
     print(describe({"train": rows}), file=sys.stderr)
 

@@ -18,9 +18,8 @@ from ..state.state import AdapterState
 TASK = "zero-shot-image-classification"
 LISTED_CLASSES = 100
 METRIC_TITLES = {"accuracy": "Accuracy", "map": "mAP", "f1_at_3": "F1 at 3"}
-OTHER_CARD_FILE = "ADAPTER_CARD.md"
-#: Every card of every release has this line.
-SIGNATURE = re.compile(rb"^A prompt adapter for .*, made with peft-empl\. It classifies", re.MULTILINE)
+#: Every card of every release has a line that begins with one of these, and then its other name.
+ADAPTER_CARD, EXPORT_CARD = ("A prompt adapter", "ADAPTER_CARD.md"), ("An ONNX classifier", "EXPORT_CARD.md")
 
 
 class Figure(NamedTuple):
@@ -63,10 +62,7 @@ class Card:
             eval_results=[_for_the_index(result) for result in tests] or None,
             **metadata,
         )
-        environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
-        environment.filters |= {"text": _markdown_text, "python": _python_text, "percent": with_interval}
-        template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8"))
-        return template.render(
+        return template("peft_empl.hub").render(
             header=data.to_yaml(),
             name=name,
             state=state,
@@ -80,6 +76,13 @@ class Card:
             results=self.results,
             titles=METRIC_TITLES,
         )
+
+
+def template(package: str) -> jinja2.Template:
+    """The `card.md.jinja` of a package."""
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"text": _markdown_text, "python": _python_text, "percent": with_interval}
+    return environment.from_string(files(package).joinpath("card.md.jinja").read_text(encoding="utf-8"))
 
 
 def settings_of(state: AdapterState) -> dict[str, Any]:
@@ -98,12 +101,13 @@ def settings_of(state: AdapterState) -> dict[str, Any]:
     }
 
 
-def card_file(readme: bytes | None) -> str:
+def card_file(readme: bytes | None, kind: tuple[str, str] = ADAPTER_CARD) -> str:
     """The card's name, in a place that has this README."""
-    if not (readme or b"").strip() or SIGNATURE.search(readme or b""):
+    (opening, other_name), text = kind, (readme or b"").decode(errors="replace")
+    if not text.strip() or re.search(rf"^{opening} for .*, made with peft-empl\. It classifies", text, re.MULTILINE):
         return "README.md"
-    warnings.warn(f"The README.md there is not one of our cards, so the card is {OTHER_CARD_FILE}.", stacklevel=2)
-    return OTHER_CARD_FILE
+    warnings.warn(f"The README.md there is not one of our cards, so the card is {other_name}.", stacklevel=2)
+    return other_name
 
 
 def is_on_hub(model: str | None) -> bool:

@@ -3,10 +3,12 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
-from huggingface_hub import HfApi, get_token, hf_hub_download
+from huggingface_hub import CommitOperationAdd, HfApi, get_token, hf_hub_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
@@ -69,7 +71,7 @@ def readme_in(folder: Path) -> bytes | None:
     return (folder / README).read_bytes() if (folder / README).is_file() else None
 
 
-def readme_on_hub(repo_id: str, token: str | None, revision: str | None) -> bytes | None:
+def _readme_on_hub(repo_id: str, token: str | None, revision: str | None) -> bytes | None:
     if not HfApi(token=token).file_exists(repo_id, README, revision=revision):
         return None
     return Path(hf_hub_download(repo_id, README, revision=revision, token=token)).read_bytes()
@@ -81,7 +83,21 @@ def check_can_push(repo_id: str, token: str | None) -> None:
         raise ValueError("Pushing to the Hub needs a token: run `hf auth login`, or set HF_TOKEN.")
 
 
-def create_repo(repo_id: str, private: bool | None, token: str | None, revision: str | None) -> str:
+def upload(
+    repo_id: str,
+    contents: Callable[[str, bytes | None], dict[str, bytes]],
+    message: str,
+    private: bool | None,
+    token: str | None = None,
+    revision: str | None = None,
+) -> Any:
+    """One commit of the files that `contents` gives for the repository's whole id and its present README."""
+    repo_id = _create_repo(repo_id, private, token, revision)
+    files = [CommitOperationAdd(*file) for file in contents(repo_id, _readme_on_hub(repo_id, token, revision)).items()]
+    return HfApi(token=token).create_commit(repo_id, files, commit_message=message, revision=revision)
+
+
+def _create_repo(repo_id: str, private: bool | None, token: str | None, revision: str | None) -> str:
     """Returns the id with its owner."""
     check_can_push(repo_id, token)
     api = HfApi(token=token)

@@ -8,7 +8,6 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
-from huggingface_hub import CommitOperationAdd, HfApi
 from peft import get_peft_model, set_peft_model_state_dict
 
 from ..adapter import EMPLConfig
@@ -18,7 +17,7 @@ from ..methods.starting import check_base
 from ..state.formats import SAVED_PREFIX, Tensors, checked_tensors, read, write
 from ..state.state import AdapterState
 from .card import Card, card_file, is_on_hub
-from .files import create_repo, find_file, readme_in, readme_on_hub, write_together
+from .files import find_file, readme_in, upload, write_together
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -62,13 +61,20 @@ class SavedAdapter:
     def classes(self) -> list[str]:
         return [name.label for classes in self.state.views.values() for name in classes.names]
 
-    def load_base_model(self, base_model: Any = None, device: Any = None, dtype: Any = None) -> tuple[Any, Any]:
+    def load_base_model(
+        self, base_model: Any = None, device: Any = None, dtype: Any = None, text_layers: bool = True
+    ) -> tuple[Any, Any]:
         """The model that the adapter names, or a copy of it at `base_model`, and its processor."""
         if base_model:
-            return load_base_model(os.fspath(base_model), device, dtype)
+            return load_base_model(os.fspath(base_model), device, dtype, None, text_layers)
         if not self.config.base_model_name_or_path:
             raise ValueError("The adapter does not name its base model; pass `base_model`.")
-        return load_base_model(self.config.base_model_name_or_path, device, dtype, self.config.revision)
+        return load_base_model(self.config.base_model_name_or_path, device, dtype, self.config.revision, text_layers)
+
+    def dtype_for(self, asked: Any) -> Any:
+        """Format 1 and its head keep their scores, so for them the default is float32."""
+        is_old = self.config.format_version == 1 or any(evidence.recipe is None for evidence in self.state.evidence)
+        return "float32" if asked is None and is_old else asked
 
     def attach_to(self, base_model: Any, trainable: bool = False) -> Any:
         """The base model with this adapter, as a `PeftModel`."""
@@ -106,11 +112,7 @@ class SavedAdapter:
                 "others will have to pass `base_model`.",
                 stacklevel=2,
             )
-        repo_id = create_repo(repo_id, private, token, revision)
-        contents = self._files(repo_id, readme_on_hub(repo_id, token, revision))
-        files = [CommitOperationAdd(name, content) for name, content in contents.items()]
-        message = commit_message or "Upload a prompt adapter"
-        return HfApi(token=token).create_commit(repo_id, files, commit_message=message, revision=revision)
+        return upload(repo_id, self._files, commit_message or "Upload a prompt adapter", private, token, revision)
 
     def _files(self, name: str, readme: bytes | None) -> dict[str, bytes]:
         settings = {**self.config.to_dict(), "inference_mode": True}

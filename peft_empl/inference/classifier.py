@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..adapter.live import snapshot
 from ..backbones import backbone_of
-from ..backbones.identity import revision_stamp
+from ..backbones.engines import Engine, choose_engine
+from ..backbones.identity import files_stamp, revision_stamp
 from ..backbones.loading import load_base_model
 from ..data.features import ImageEncoder
 from ..data.images import is_one_image
@@ -50,6 +51,8 @@ class PromptClassifier:
         self._heads = RememberedHeads()
         self._untrained: Adapter | None = None
         self._stock_weights: object = None
+        self._engine: Engine | None = None
+        self._asked: tuple[Any, str | None] = (None, None)
 
     @classmethod
     def from_pretrained(
@@ -59,22 +62,21 @@ class PromptClassifier:
         dtype: str | torch.dtype | None = None,
         revision: str | None = None,
         base_model: str | os.PathLike[str] | None = None,
+        backend: str | None = None,
     ) -> "PromptClassifier":
         """Open an adapter's folder or Hub id, on the base model that it names or on a copy at `base_model`.
 
-        A base model's own folder or id gives a zero-shot classifier.
+        A base model's own folder or id gives a zero-shot classifier. With no `dtype`, images are encoded in the
+        fastest one that is safe on this device.
         """
         if saved := adapter if isinstance(adapter, SavedAdapter) else load_unless_base_model(adapter, revision):
-            model, processor = saved.load_base_model(base_model, device, dtype)
-            classifier = cls(saved.attach_to(model), processor)
-            classifier.card = saved.card
-        elif base_model:
+            return cls.of_saved(saved, device, dtype, base_model, backend)
+        if base_model:
             raise ValueError(f"{str(adapter)!r} is a base model itself, so `base_model` has no use.")
-        else:
-            name, _, branch = (str(adapter), "", "") if os.path.isdir(str(adapter)) else str(adapter).partition("@")
-            classifier = cls(*load_base_model(name, device, dtype, branch or revision))
-            classifier._untrained = classifier._new_adapter(branch or revision)
-        classifier.note_stock_weights()
+        name, _, branch = (str(adapter), "", "") if os.path.isdir(str(adapter)) else str(adapter).partition("@")
+        classifier = cls(*load_base_model(name, device, dtype, branch or revision))
+        classifier._untrained = classifier._new_adapter(branch or revision)
+        classifier.opened_by_name(dtype, backend, branch or revision)
         return classifier
 
     @property
@@ -159,6 +161,22 @@ class PromptClassifier:
 
     # The rest serves the package's other modules.
 
+    @classmethod
+    def of_saved(
+        cls,
+        saved: SavedAdapter,
+        device: Any,
+        dtype: Any,
+        base_model: Any,
+        backend: str | None,
+        text_layers: bool = True,
+    ) -> "PromptClassifier":
+        model, processor = saved.load_base_model(base_model, device, dtype, text_layers)
+        classifier = cls(saved.attach_to(model), processor)
+        classifier.card = saved.card
+        classifier.opened_by_name(saved.dtype_for(dtype), backend, None if base_model else saved.config.revision)
+        return classifier
+
     @property
     def adapter(self) -> Adapter:
         """The model's active adapter, or else an untrained one, which is zero-shot."""
@@ -169,7 +187,7 @@ class PromptClassifier:
 
     @property
     def encoder(self) -> ImageEncoder:
-        return ImageEncoder(self._backbone, self.processor.image_processor, self.adapter.layers)
+        return ImageEncoder(self._backbone, self.processor.image_processor, self.adapter.layers, self._engine)
 
     def saved(self) -> SavedAdapter:
         return SavedAdapter.of(snapshot(self.adapter), self.card)
@@ -222,14 +240,18 @@ class PromptClassifier:
                 answer["label"] = None
         return answers
 
-    def note_stock_weights(self) -> None:
-        """The towers are as they were loaded by name, so a pickle can do without them."""
+    def opened_by_name(self, dtype: Any, backend: str | None, revision: str | None = None) -> None:
+        """The towers are as their files have them, so neither a pickle nor a cache key needs the weights."""
+        self._engine, self._asked = choose_engine(self._backbone, dtype, backend), (dtype, backend)
         self._stock_weights = self._weights_stamp()
+        if files := files_stamp(self._backbone.model, revision):
+            # With the probe in the key, an entry also shows that this text tower once passed the adapter's check.
+            self.adapter.texts.known_as(f"{files} {self.adapter.state.base.text_probe}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._stock_weights == self._weights_stamp():
-            device = "cpu" if self._backbone.device.type == "cpu" else None
-            return type(self).from_pretrained, (self.saved(), device, self._backbone.model.dtype)
+            device, (dtype, backend) = "cpu" if self._backbone.device.type == "cpu" else None, self._asked
+            return type(self).from_pretrained, (self.saved(), device, dtype, None, None, backend)
         return type(self), (self.model, self.processor), {"card": self.card}
 
     def _weights_stamp(self) -> object:

@@ -2,18 +2,22 @@
 
 import os
 import warnings
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..backbones.encoder import NoTextTowerError
 from ..data.images import UnreadableImageError, images_in
 from ..hub.files import check_writable
+from ..hub.saved import load_unless_base_model
 from ..methods.prediction import Scoring
 from .classifier import PromptClassifier
+from .processes import Processes
 from .sorting import NONE_OF_THESE, UNSURE, AnswerTable, Folders
 
 #: From this many files on, the cache is worth the time that it takes to hash the vision tower.
@@ -78,6 +82,16 @@ def sort_images(
     return answers
 
 
+def open_for(request: Request, source: str, device: Any, dtype: Any, base_model: Any, backend: Any) -> PromptClassifier:
+    """Without the text tower, if the cache holds every text feature that the request needs."""
+    if (saved := load_unless_base_model(source)) is not None:
+        with suppress(NoTextTowerError):
+            classifier = PromptClassifier.of_saved(saved, device, dtype, base_model, backend, text_layers=False)
+            _heads(classifier, request)
+            return classifier
+    return PromptClassifier.from_pretrained(saved or source, device, dtype, base_model=base_model, backend=backend)
+
+
 def expand(paths: Sequence[str]) -> list[str]:
     """The paths in the order given, each folder replaced by its images."""
     files: list[str] = []
@@ -89,9 +103,12 @@ def expand(paths: Sequence[str]) -> list[str]:
 
 
 def predict_files(
-    classifier: PromptClassifier, files: Sequence[str], request: Request
+    classifier: PromptClassifier, files: Sequence[str], request: Request, processes: Processes | None = None
 ) -> Iterator[dict[str, Any] | UnreadableImageError]:
-    """An answer for each image, or the reason why it cannot be read. The table and the folders fill on the way."""
+    """An answer for each image, or the reason why it cannot be read. The table and the folders fill on the way.
+
+    Of several processes, the first alone gets the answers and keeps them.
+    """
     names = classifier.head(request.classes, request.scoring).names
     special = [
         *([UNSURE] if request.min_score else []),
@@ -99,6 +116,9 @@ def predict_files(
     ]
     if clash := [name for name in names if name in special]:
         raise ValueError(f"A class is named {clash[0]!r}, which is also the answer for a doubtful image; rename it.")
+    if processes and not processes.is_first:
+        deque(_answers(classifier, files, request, processes), maxlen=0)
+        return
     with ExitStack() as stack:
         places: list[AnswerTable | Folders] = []
         if request.sort_into is not None:
@@ -115,26 +135,34 @@ def predict_files(
                 open(request.output, "w", encoding="utf-8-sig", errors="backslashreplace", newline="")
             )
             places.append(AnswerTable(file, min(request.top_k or 1, len(names)), classifier.multi_label))
-        for answer in _answers(classifier, files, request):
+        answers = _answers(classifier, files, request, processes)
+        for answer in tqdm(answers, "Predicting", len(files), leave=False, unit="image", delay=SECONDS_BEFORE_PROGRESS):
             if isinstance(answer, dict):
                 for place in places:
                     place.add(answer)
             yield answer
 
 
-def _answers(
-    classifier: PromptClassifier, files: Sequence[str], request: Request
-) -> Iterator[dict[str, Any] | UnreadableImageError]:
-    head, scoring = classifier.head(request.classes, request.scoring), request.scoring
+def _heads(classifier: PromptClassifier, request: Request) -> tuple[Any, dict[str, Any]]:
+    """The head that answers, and for a product each view's."""
+    scoring = request.scoring
     is_product = request.classes is None and not scoring.view and len(classifier.views) > 1
     views = {view: classifier.head(None, replace(scoring, view=view)) for view in classifier.views if is_product}
-    options = (request.allow_none, request.top_k, request.min_score)
-    with tqdm(total=len(files), desc="Predicting", unit="image", delay=SECONDS_BEFORE_PROGRESS, leave=False) as bar:
-        for batch in classifier.encoder.encode_files(files, cached=len(files) >= MANY_FILES):
+    return classifier.head(request.classes, scoring), views
+
+
+def _answers(
+    classifier: PromptClassifier, files: Sequence[str], request: Request, processes: Processes | None
+) -> Iterator[dict[str, Any] | UnreadableImageError]:
+    (head, views), options = _heads(classifier, request), (request.allow_none, request.top_k, request.min_score)
+
+    def answer_each(some: Sequence[str]) -> Iterator[dict[str, Any] | UnreadableImageError]:
+        for batch in classifier.encoder.encode_files(some, cached=len(files) >= MANY_FILES):
             yield from batch.errors
             if batch.files:
                 by_view = {view: classifier.answers(one, batch.features, *options) for view, one in views.items()}
                 for row, answer in enumerate(classifier.answers(head, batch.features, *options)):
                     extra = {"views": {view: by_view[view][row] for view in views}} if views else {}
                     yield {"image": batch.files[row], **answer, **extra}
-            bar.update(len(batch.files) + len(batch.errors))
+
+    return processes.share_out(answer_each, files) if processes else answer_each(files)

@@ -78,7 +78,7 @@ def check_base(backbone: Backbone, settings: Settings, origin: Origin, records: 
     assert base is not None
     if not (
         base.width == table.shape[1]
-        and probes_agree(base.text_probe, probe(backbone.text_model))
+        and probes_agree(base.text_probe, probe(backbone.text_model) if backbone.text_model.encoder.layers else None)
         and probes_agree(base.vision_probe, probe(backbone.model.vision_model) if backbone.is_dual else None)
     ):
         raise ValueError(

@@ -22,6 +22,10 @@ class TextCache:
         self._fingerprint: str | None = None
         self._features: dict[tuple[str, TokenIds], Tensor] = {}
 
+    def known_as(self, key: str) -> None:
+        """Until the text tower changes, this stands for its weights on the disk, in place of their hash."""
+        self._stamp, self._fingerprint, self._features = revision_stamp(self.backbone.text_modules()), key, {}
+
     @torch.inference_mode(False)
     @torch.no_grad()
     def get(

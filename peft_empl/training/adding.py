@@ -28,6 +28,7 @@ def add(
     base_model: str | os.PathLike[str] | None = None,
     device: Any = None,
     dtype: Any = None,
+    backend: str | None = None,
     **reading: Any,
 ) -> SavedAdapter:
     """An adapter, or a base model, with more labelled images, classes that have only a name, or unlabelled images.
@@ -35,7 +36,7 @@ def add(
     add("pets", "new-photos", names=["lynx"]).save_pretrained("more-pets")
     """
     saved, lines = added(
-        adapter, dataset, names, unlabelled, classes, view, ReadOptions(**reading), base_model, device, dtype
+        adapter, dataset, names, unlabelled, classes, view, ReadOptions(**reading), base_model, device, dtype, backend
     )
     print(*lines, sep="\n", file=sys.stderr)
     return saved
@@ -52,13 +53,14 @@ def added(
     base_model: str | os.PathLike[str] | None,
     device: Any,
     dtype: Any,
+    backend: str | None,
 ) -> tuple[SavedAdapter, list[str]]:
     """Also returns lines that say what was done."""
     if dataset is None and not names and unlabelled is None:
         raise ValueError("There is nothing to add: give a dataset, names or unlabelled images.")
     pool_images = None if unlabelled is None else read_pool(unlabelled)
     rows = None if dataset is None else read_training_rows(dataset, reading, classes).without_empty_classes()
-    classifier = PromptClassifier.from_pretrained(source, device, dtype, base_model=base_model)
+    classifier = PromptClassifier.from_pretrained(source, device, dtype, base_model=base_model, backend=backend)
     adapter, views, lines = classifier.adapter, list(classifier.views), []
     if view is None and len(views) > 1:
         raise ValueError(f"The adapter is a product of views; say with `--view` which to add to: {', '.join(views)}.")

@@ -25,6 +25,7 @@ from ..methods.pooling import set_pool
 from ..state.settings import SETTING_NAMES
 from .arguments import EMPLTrainingArguments
 from .checkpoints import to_resume
+from .habits import card_metadata
 from .trainer import EMPLTrainer
 
 FIXED_BY_THE_CONTEXT = (
@@ -49,6 +50,8 @@ class Options:
     class_statistics: bool = True
     device: Any = None
     dtype: Any = None
+    backend: str | None = None
+    license: str | None = None
     save_steps: int | None = None
     resume: bool = False
     reading: ReadOptions = field(default_factory=ReadOptions)
@@ -88,9 +91,13 @@ class Job:
         if self.pool_images is not None and (self.data.train.multi_label or not options.class_statistics):
             raise ValueError("Unlabelled images go into class statistics, and this run keeps none.")
         set_seed(options.seed)
-        model, processor = _model(options, arguments.device)
+        start = None if options.start_from is None else SavedAdapter.load(options.start_from)
+        model, processor = _model(options, start, arguments.device)
         self.trainer = EMPLTrainer(model, arguments, train_dataset=self.data.train, processing_class=processor)
-        self.trainer.classifier.note_stock_weights()
+        dtype = start.dtype_for(options.dtype) if start else options.dtype
+        revision = start.config.revision if start and not options.model else None
+        self.trainer.classifier.opened_by_name(dtype, options.backend, revision)
+        self.trainer.card_metadata |= card_metadata({"license": options.license})
 
     def train(self) -> None:
         trainer = self.trainer
@@ -168,15 +175,15 @@ def _arguments(output_dir: str, options: Options) -> EMPLTrainingArguments:
         return EMPLTrainingArguments.from_preset(options.preset or "coop", output_dir, use_cpu=on_cpu, **given)
 
 
-def _model(options: Options, device: torch.device) -> tuple[Any, Any]:
-    if options.start_from is None:
+def _model(options: Options, start: SavedAdapter | None, device: torch.device) -> tuple[Any, Any]:
+    if start is None:
         settings, preset = options.settings, options.preset
         config = EMPLConfig.from_preset(preset, **settings) if preset else EMPLConfig(**settings)
         base, processor = load_base_model(os.fspath(options.model or DEFAULT_MODEL), device, options.dtype)
         return get_peft_model(base, config), processor
     if options.preset:
         raise ValueError("`--from` keeps the adapter's own settings, so it cannot be used with `--preset`.")
-    saved = _with_settings(SavedAdapter.load(options.start_from), options.settings)
+    saved = _with_settings(start, options.settings)
     base, processor = saved.load_base_model(options.model, device, options.dtype)
     return saved.attach_to(base, trainable=True), processor
 

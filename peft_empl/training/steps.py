@@ -12,11 +12,7 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
-from ..backbones import Backbone
 from ..methods.prompts import Adapter, TextPass, run_here
-
-# Below this width, converting the weights costs more than the faster products save.
-MIN_WIDTH_FOR_BFLOAT16 = 256
 
 
 class FeatureBatches(torch.utils.data.Dataset):
@@ -62,16 +58,6 @@ def texts_shared_out(adapter: Adapter, accelerator: Any) -> Iterator[None]:
         yield
     finally:
         adapter.run_pass = run_here
-
-
-def bfloat16_pays(backbone: Backbone) -> bool:
-    weight = backbone.token_embedding.weight
-    if weight.dtype != torch.float32 or weight.shape[1] < MIN_WIDTH_FOR_BFLOAT16:
-        return False
-    if weight.device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    units = torch.cpu.get_capabilities() if weight.device.type == "cpu" else {}
-    return bool(units.get("avx512_bf16") or units.get("amx_bf16"))
 
 
 class Progress(TrainerCallback):

@@ -10,6 +10,7 @@ from transformers import AutoProcessor, EvalPrediction, PrinterCallback, Progres
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 
 from ..adapter.live import active_adapter, snapshot
+from ..backbones.engines import bfloat16_pays
 from ..cache import digest
 from ..data.features import FeatureSet
 from ..data.labelled import LabelledImages
@@ -27,7 +28,7 @@ from . import checkpoints
 from .arguments import EMPLTrainingArguments
 from .habits import card_metadata, warn_of_ignored
 from .intake import check_names, fit_label_threshold, take_in
-from .steps import FeatureBatches, Progress, bfloat16_pays, texts_shared_out
+from .steps import FeatureBatches, Progress, texts_shared_out
 
 
 class EMPLTrainer(Trainer):
@@ -68,7 +69,7 @@ class EMPLTrainer(Trainer):
         self.train_features: FeatureSet | None = None
         self.intake: Intake | None = None
         self._results: dict[str, list[Result]] = {}
-        self._card_metadata: dict[str, Any] = {}
+        self.card_metadata: dict[str, Any] = {}
         self._terms: dict[str, Tensor] = {}
         self._loaded_best = False
         self._columns = ReadOptions(args.label_column, args.image_column)
@@ -252,7 +253,7 @@ class EMPLTrainer(Trainer):
     def saved_adapter(self) -> SavedAdapter:
         """A copy of the adapter, with the recipe and results for its card."""
         state = replace(snapshot(self.adapter), history=self._history())
-        return SavedAdapter.of(state, Card(self.results, self._card_metadata))
+        return SavedAdapter.of(state, Card(self.results, self.card_metadata))
 
     def _history(self) -> dict[str, Any]:
         args, state = self.args, self.state
@@ -273,7 +274,7 @@ class EMPLTrainer(Trainer):
 
     def create_model_card(self, **options: Any) -> None:
         """Save the adapter with its card, which from now on has the given `license`, `language`, `tags` and so on."""
-        self._card_metadata |= card_metadata(options)
+        self.card_metadata |= card_metadata(options)
         self._save()
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:

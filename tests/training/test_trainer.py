@@ -1,10 +1,8 @@
-import socket
-
 import pytest
 import torch
 from datasets import Dataset
 from peft import PeftModel
-from tiny import CLASSES, context_of, launch, picture, rows, write_folder
+from tiny import CLASSES, context_of, launch_two, picture, rows, write_folder
 from transformers import TrainerCallback
 
 from peft_empl import PromptClassifier
@@ -68,16 +66,8 @@ def test_a_killed_run_resumes_to_the_same_adapter(clip, tmp_path):
 
 def test_two_processes_give_the_single_process_adapter(siglip, cli, tmp_path):
     flags = ["--model", siglip.folder, "--dataset", write_folder(tmp_path / "data"), "--max_steps", 3]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    printed = launch(
-        *("--multi_gpu", "--num_processes", 2, "--num_machines", 1),
-        *("--main_process_ip", "127.0.0.1", "--main_process_port", port),
-        *("examples/train.py", *flags, "--output_dir", tmp_path / "two"),
-        ACCELERATE_USE_CPU="true",
-        CUDA_VISIBLE_DEVICES="",
-        GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
-        PEFT_EMPL_CACHE=str(tmp_path / "cache"),
+    printed = launch_two(
+        "examples/train.py", *flags, "--output_dir", tmp_path / "two", PEFT_EMPL_CACHE=str(tmp_path / "cache")
     )
     assert printed.count("The adapter is in") == 1
     assert cli("train", *flags, "--output_dir", tmp_path / "one").code == 0

@@ -1,0 +1,132 @@
+"""An export against the classifier that it came from."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from PIL import Image
+from tiny import CLASSES, COLORS, ROOT, picture
+
+from peft_empl import PromptClassifier, compose
+from peft_empl.data.images import open_image
+from peft_empl.export import script
+
+IMAGES = [picture(name, seed) for name in COLORS for seed in (1, 99)]
+
+
+def outputs(folder, images=IMAGES):
+    config = json.loads((folder / "preprocessor_config.json").read_text())
+    return script.load(folder / "model.onnx", int8=False)(np.stack([script.preprocess(one, config) for one in images]))
+
+
+def run_script(folder, *images):
+    """With torch and the package out of reach."""
+    code = "import runpy, sys; sys.modules.update(torch=None, peft_empl=None); del sys.argv[0]; "
+    code += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    return subprocess.run([sys.executable, "-c", code, folder / "predict.py", *images], capture_output=True, text=True)
+
+
+@pytest.fixture
+def export(cli, tmp_path):
+    def run(adapter, *flags):
+        outcome = cli("export", adapter, "--output_dir", tmp_path / "export", *flags)
+        assert outcome.code == 0, outcome.err
+        return tmp_path / "export"
+
+    return run
+
+
+def assert_same(folder, classifier, classes=None):
+    assert json.loads((folder / "labels.json").read_text()) == (classes or classifier.classes)
+    for images in (IMAGES, IMAGES[:1]):
+        found = torch.tensor(outputs(folder, images)[0])
+        torch.testing.assert_close(found, classifier.predict_proba(images, classes), atol=1e-4, rtol=0)
+
+
+def test_trained_and_new_names_and_none(trained, export, tmp_path):
+    classes, classifier = [*CLASSES, "owl"], PromptClassifier.from_pretrained(trained)
+    folder = export(trained, "--classes", *classes, "--allow_none")
+    assert_same(folder, classifier, classes)
+    answers = classifier.predict(IMAGES, classes, allow_none=True)
+    assert outputs(folder)[1].tolist() == [answer is None for answer in answers]
+    assert {None, "cat"} <= set(answers)
+    assert str(ROOT).encode() not in (folder / "model.onnx").read_bytes()
+
+    files = [tmp_path / f"{number}.png" for number in range(len(IMAGES))]
+    for image, file in zip(IMAGES, files, strict=True):
+        image.save(file)
+    (tmp_path / "notes.png").write_text("no image")
+    done = run_script(folder, tmp_path / "notes.png", *files)
+    assert done.stdout.splitlines() == [f"{f}\t{a or '(none of these)'}" for f, a in zip(files, answers, strict=True)]
+    assert (done.returncode, done.stderr.strip()) == (1, f"error: cannot read {tmp_path}/notes.png: it is not an image")
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-2/product"])
+def test_composites_and_products(clip, export, name):
+    adapter = ROOT / "tests/fixtures" / name
+    classifier = PromptClassifier.from_pretrained(adapter, base_model=clip.folder)
+    folder = export(adapter, "--base_model", clip.folder, "--allow_none")
+    assert_same(folder, classifier)
+    assert outputs(folder)[1].tolist() == [answer is None for answer in classifier.predict(IMAGES, allow_none=True)]
+
+
+def test_multi_label(clip, export, tmp_path):
+    data = [{"image": picture(name, n), "tags": [name, "thing"][: 1 + n % 2]} for name in CLASSES for n in range(4)]
+    classifier = clip.train(tmp_path / "tags", data).classifier
+    assert_same(folder := export(tmp_path / "tags"), classifier)
+    IMAGES[0].save(tmp_path / "a.png")
+    labels = ", ".join(classifier.predict(IMAGES[0])) or "(none of these)"
+    assert run_script(folder, tmp_path / "a.png").stdout == f"{tmp_path / 'a.png'}\t{labels}\n"
+
+
+@pytest.mark.parametrize("size", [(16, 16), (37, 22), (21, 50), (5, 9)])
+def test_the_script_reads_an_image_as_we_do(base, tmp_path, size):
+    image = Image.fromarray(np.random.RandomState(0).randint(0, 256, (*size, 4), np.uint8))
+    (exif := Image.Exif())[0x0112] = 6
+    image.save(tmp_path / "a.png", exif=exif)
+    processor = base.processor.image_processor
+    expected = processor(open_image(tmp_path / "a.png"), return_tensors="np")["pixel_values"][0]
+    found = script.read(tmp_path / "a.png", json.loads(processor.to_json_string()))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_int8_calibrates_on_half_of_a_small_pile_and_compares_on_the_rest(parts, cli, tmp_path):
+    (pile := tmp_path / "pile").mkdir()
+    for name in ("cat", "golden_retriever"):
+        for seed in range(10):
+            picture(name, seed).save(pile / f"{name}-{seed}.png")
+    outcome = cli("export", parts[0], "--int8", "--dataset", pile, "--output_dir", tmp_path / "export")
+    assert outcome.out.startswith("Int8 agrees with the float model on 10 of 10 other images"), outcome.err
+    assert b"QuantizeLinear" in (tmp_path / "export/model.onnx").read_bytes()
+    files = sorted(pile.iterdir())
+    assert run_script(tmp_path / "export", *files).stdout.splitlines() == [f"{f}\t{f.stem[:-2]}" for f in files]
+
+
+def test_a_push_uploads_every_file_with_its_card(parts, export, hub, tmp_path):
+    compose(parts).save_pretrained(tmp_path / "all")
+    folder = export(tmp_path / "all", "--push_to_hub", "--hub_model_id", "me/graph", "--license", "mit")
+    names = {"model.onnx", "labels.json", "preprocessor_config.json", "predict.py", "README.md"}
+    assert set(hub.files("me/graph")) == {path.name for path in folder.iterdir()} == names
+    assert hub.files("me/graph")["model.onnx"] == (folder / "model.onnx").read_bytes()
+    card = ModelCard(hub.files("me/graph")["README.md"].decode())
+    assert (card.data.license, "python predict.py image.jpg" in card.text) == ("mit", True)
+
+
+def test_what_cannot_be_exported_is_named_and_nothing_is_written(clip, parts, cli, tmp_path):
+    clip.train(tmp_path / "sampled", prediction_samples=2, max_steps=0)
+    clip.train(tmp_path / "bare", class_statistics=False, max_steps=1)
+    for words, message in [
+        ([tmp_path / "sampled"], "Sampled prediction"),
+        ([tmp_path / "bare", "--allow_none"], "needs class statistics"),
+        ([parts[0], "--int8"], "pass `--dataset`"),
+        ([clip.folder], "no classes"),
+    ]:
+        assert message in cli("export", *words, "--output_dir", tmp_path / "out").err
+    assert not (tmp_path / "out").exists()
+    (tmp_path / "predict.py").write_text("mine")
+    assert "not an export's" in cli("export", parts[0], "--output_dir", tmp_path).err
+    assert (tmp_path / "predict.py").read_text() == "mine"

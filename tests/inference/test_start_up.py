@@ -1,0 +1,61 @@
+"""What `predict` leaves out to start soon, and how it shares its work."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tiny
+import transformers
+from tiny import launch_two, picture, write_folder
+
+
+@pytest.fixture
+def text_layers(monkeypatch):
+    """Of each model that is loaded."""
+    counts, load = [], transformers.AutoModel.from_pretrained
+
+    def counting(*args, **options):
+        counts.append(len((model := load(*args, **options)).text_model.encoder.layers))
+        return model
+
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", counting)
+    return counts
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_the_text_tower_is_loaded_only_for_texts_that_are_new(trained, cli, tmp_path, text_layers):
+    picture("cat", 99).save(image := tmp_path / "a.png")
+    first = cli("predict", trained, image, "--json").json
+    text_layers.clear()
+    assert cli("predict", trained, image, "--json").json == first
+    assert text_layers == [0]
+    for flags in (["--classes", "cat", "owl"], ["--samples", 2]):
+        text_layers.clear()
+        assert (cli("predict", trained, image, *flags).code, text_layers[-1]) == (0, 3)
+
+
+def test_a_text_tower_that_changed_on_the_disk_is_noticed(clip, cli, tmp_path):
+    base = tiny.Base(str(shutil.copytree(clip.folder, tmp_path / "base")))
+    base.train(tmp_path / "out")
+    picture("cat", 99).save(image := tmp_path / "a.png")
+    assert cli("predict", tmp_path / "out", image).code == 0
+    model = base.model()
+    model.text_model.encoder.layers[0].mlp.fc2.weight.data.neg_()
+    model.save_pretrained(base.folder)
+    assert "another base model" in cli("predict", tmp_path / "out", image).err
+
+
+def test_predict_imports_neither_datasets_nor_the_trainer(parts, tmp_path):
+    picture("cat", 99).save(image := tmp_path / "a.png")
+    code = "import sys; from peft_empl.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code, "predict", parts[0], image], capture_output=True, text=True)
+    assert done.stdout.startswith(f"{image}\tcat")
+    assert not {"datasets", "transformers.trainer", "peft_empl.training"} & set(done.stdout.split())
+
+
+def test_two_processes_write_the_table_of_one(parts, cli, tmp_path):
+    images = write_folder(tmp_path / "images", ["cat", "golden_retriever", "owl"], count=175)  # over one round
+    printed = launch_two("-m", "peft_empl", "predict", parts[0], images, "--output", tmp_path / "two.csv")
+    assert printed == cli("predict", parts[0], images, "--output", tmp_path / "one.csv").out
+    assert (tmp_path / "two.csv").read_text() == (tmp_path / "one.csv").read_text()
