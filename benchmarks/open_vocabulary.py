@@ -10,6 +10,7 @@ from peft_empl import compose
 
 parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[4, 16])
+parser.add_argument("--no_composite", action="store_true", help="leave out the rows that train two thirds")
 args = parser.parse_args()
 runner = Runner(args)
 
@@ -17,16 +18,6 @@ runner = Runner(args)
 def trained(rows, classes, shots, seed):
     rows = rows.sample(shots, seed).keep(classes)
     return runner.with_statistics(runner.train_method(DEFAULTS, rows, seed), rows)
-
-
-def accuracies(adapter, test, base):
-    logits, is_base = runner.logits(adapter, test), torch.tensor([name in base for name in test.classes])
-
-    def by_class(among):
-        right = (logits.masked_fill(~among, -torch.inf).argmax(1) == test.labels).double()
-        return (test.labels.bincount(right) / test.counts)[among].mean().item()
-
-    return [by_class(is_base), by_class(~is_base), by_class(torch.ones_like(is_base))]
 
 
 def none_of_these(adapter, test, base):
@@ -40,17 +31,19 @@ def none_of_these(adapter, test, base):
 
 def scores(train, test, seed):
     (half, _), (first, second, named) = drawn_classes(train.classes, seed), drawn_classes(train.classes, seed, 3)
-    named_rows, none_rows = {"half trained: zero-shot": accuracies(None, test, half)}, {}
+    named_rows, none_rows = {"half trained: zero-shot": runner.base_new_all(None, test, half)}, {}
     for shots in args.shots:
         adapter = trained(train, half, shots, seed)
-        named_rows[f"half trained: {shots} shots"] = accuracies(adapter, test, half)
+        named_rows[f"half trained: {shots} shots"] = runner.base_new_all(adapter, test, half)
         none_rows[f"half trained: {shots} shots"] = none_of_these(adapter, test, half)
-    named_rows["two thirds: zero-shot"] = accuracies(None, test, first + second)
+    if args.no_composite:
+        return named_rows, none_rows
+    named_rows["two thirds: zero-shot"] = runner.base_new_all(None, test, first + second)
     for shots in args.shots:
         joint = trained(train, first + second, shots, seed)
         composite = compose([trained(train, piece, shots, seed) for piece in (first, second)])
         for title, adapter in {"jointly": joint, "composite": runner.with_names(composite, named)}.items():
-            named_rows[f"two thirds: {title}, {shots} shots"] = accuracies(adapter, test, first + second)
+            named_rows[f"two thirds: {title}, {shots} shots"] = runner.base_new_all(adapter, test, first + second)
         none_rows[f"two thirds: composite, {shots} shots"] = none_of_these(composite, test, first + second)
     return named_rows, none_rows
 

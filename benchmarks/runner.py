@@ -36,7 +36,9 @@ KEYED_ARGUMENTS = (
 #: The preset of each method, and the settings that differ from it.
 METHODS: dict[str, tuple[str | None, dict[str, Any]]] = {
     "CoOp": ("coop", {}),
-    "unseen names alone": (None, {"empl_weight": 0.0}),
+    "CoOp with the pull": ("coop", {"frozen_pull": EMPLConfig().pull_weight}),
+    "EMPL without the energy": (None, {"empl_weight": 0.0}),
+    "EMPL without the pull": (None, {"frozen_pull": 0.0}),
     "EMPL, preset": ("empl-paper", {}),
     "EMPL, defaults": (None, {}),
     "ProDA": ("proda", {}),
@@ -174,6 +176,16 @@ class Runner:
     def accuracy(self, adapter: SavedAdapter | None, data: LabelledImages, **options: Any) -> float:
         """Choosing among the data's classes."""
         return (self.logits(adapter, data, **options).argmax(1) == data.labels).float().mean().item()
+
+    def base_new_all(self, adapter: SavedAdapter | None, test: LabelledImages, base: Sequence[str]) -> list[float]:
+        """Mean accuracy by class: choosing among the base classes, among the others, and among all."""
+        logits, is_base = self.logits(adapter, test), torch.tensor([name in base for name in test.classes])
+
+        def by_class(among: Tensor) -> float:
+            right = (logits.masked_fill(~among, -torch.inf).argmax(1) == test.labels).double()
+            return (test.labels.bincount(right) / test.counts)[among].mean().item()
+
+        return [by_class(is_base), by_class(~is_base), by_class(torch.ones_like(is_base))]
 
     def calibration_error(self, adapter: SavedAdapter | None, data: LabelledImages) -> float:
         probabilities = self.logits(adapter, data).softmax(1)

@@ -26,6 +26,9 @@ from peft_empl.adapter.live import active_adapter
 from peft_empl.backbones.engines import bfloat16_pays
 from peft_empl.backbones.loading import DEFAULT_MODEL
 from peft_empl.data.images import content_key
+from peft_empl.methods.learning import add_images
+from peft_empl.methods.names import class_names
+from peft_empl.methods.pooling import set_pool
 from peft_empl.methods.unseen import bundled_nouns
 
 
@@ -48,9 +51,9 @@ def full_size_model(family, size):
     )
 
 
-def tiny_classifier():
+def tiny_classifier(vision_width=32, vision_layers=1):
     """Tiny towers with features 768 wide, and a real tokenizer."""
-    towers = {"text_config": tower(32, 2), "vision_config": {**tower(32, 1), "image_size": 32}}
+    towers = {"text_config": tower(32, 2), "vision_config": {**tower(vision_width, vision_layers), "image_size": 32}}
     model = tf.CLIPModel(tf.CLIPConfig(**towers, projection_dim=768))
     processor = tf.AutoProcessor.from_pretrained(DEFAULT_MODEL)
     processor.image_processor.size = type(processor.image_processor.size)(height=32, width=32)
@@ -110,6 +113,19 @@ def train_from_cache(count, classes, folder):
     return f"adapter of {sum(path.stat().st_size for path in (folder / 'adapter').iterdir()) / 1e6:.2f} MB"
 
 
+def pool(count, classes, folder):
+    """On features as wide as SigLIP's with its earlier layers."""
+    classifier = tiny_classifier(vision_width=768, vision_layers=4)
+    adapter, labels = classifier.adapter, torch.arange(count) % classes
+    features = torch.randn(count, classifier.encoder.size)
+    features.index_put_((torch.arange(count), labels), torch.tensor(20.0))
+    names, view, shots = class_names(adapter, bundled_nouns()[:classes]), adapter.settings.view, slice(2 * classes)
+    add_images(adapter, view, names, features[shots], labels[shots], torch.arange(count)[shots])
+    start = time.perf_counter()
+    set_pool(adapter, view, features, torch.arange(count))
+    return f"{time.perf_counter() - start:.0f} s"
+
+
 def measured(work, inputs):
     warnings.simplefilter("ignore")
     datasets.disable_progress_bars()
@@ -141,6 +157,7 @@ def cases(size, device):
         "files": [
             (f"train {count:,} classes, 16 shots", train_from_cache, (16 * count, count)) for count in (10, 1000)
         ],
+        "pool": [(f"a pool of {count:,} images, 100 classes", pool, (count, 100)) for count in (25_000, 100_000)],
         "features": [("train from a million cached features", train_from_cache, (10**6, 10))],
     }
 

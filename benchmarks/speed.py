@@ -19,7 +19,6 @@ import datasets
 import torch
 import transformers as tf
 from peft import get_peft_model
-from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
 from peft_empl.adapter.live import active_adapter
@@ -171,31 +170,18 @@ def chain():
 
 
 def predict():
-    """Among 100 classes, from files, with class statistics."""
+    """Among 100 classes, with class statistics."""
     rows = LabelledImages.of(split("cifar100", "train"))
-    base, processor = load_base_model(args.model, args.device)
+    base, _ = load_base_model(args.model, args.device)
     with tempfile.TemporaryDirectory() as folder:
         arguments = EMPLTrainingArguments(folder, max_steps=1, disable_tqdm=True)
         trainer = EMPLTrainer(get_peft_model(base, EMPLConfig()), arguments, train_dataset=rows.sample(1, seed=0))
         trainer.train()
-        files = [f"{folder}/{index}.png" for index in range(16)]
-        for file, image in zip(files, split("cifar100", "test")["image"], strict=False):
-            image.save(file)
-
-        @torch.no_grad()
-        def bare_tower():
-            for batch in (files[:8], files[8:]):
-                pixels = processor(images=[Image.open(file) for file in batch], return_tensors="pt")["pixel_values"]
-                base.get_image_features(pixels.to(args.device))
-
-        show(
-            "prediction, against the bare image tower",
-            *in_turn(bare_tower, lambda: trainer.classifier.predict(files), rounds=5),
-        )
+        split("cifar100", "test")[0]["image"].save(file := f"{folder}/image.png")
         pipeline = tf.pipeline("zero-shot-image-classification", args.model, device=args.device)
         one_image = (
-            lambda: pipeline(files[0], candidate_labels=rows.classes),
-            lambda: trainer.classifier.predict(files[0]),
+            lambda: pipeline(file, candidate_labels=rows.classes),
+            lambda: trainer.classifier.predict(file),
         )
         show("one image a call, against the stock pipeline", *in_turn(*one_image, rounds=2))
 

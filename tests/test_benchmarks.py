@@ -13,7 +13,6 @@ from peft_empl.state.names import read_as_words
 
 NAMES = list(COLORS)
 PROTOCOLS = {
-    "base_to_new": ["--methods", "zero-shot", "ProDA with EMPL", "EMPL, defaults"],
     "cross_dataset": ["data"],
     "domain_shift": [],
     "union": ["--by", "attribute", "--replay"],
@@ -23,6 +22,7 @@ PROTOCOLS = {
 }
 ON_THE_SUITE = {
     "few_shot": ["--shots", "1", "4", "--plot", "shots.png"],
+    "base_to_new": ["--methods", "ProDA with EMPL", "--composite", "--changes", '{"learning_rate": 0.1}'],
     "composites": ["--shots", "4"],
     "open_vocabulary": ["--shots", "4"],
     "trust": ["--shots", "3"],

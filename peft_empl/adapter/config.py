@@ -67,7 +67,7 @@ class EMPLConfig(Settings, PeftConfig):
         return cls(**{**PRESETS[name], **changes})
 
 
-_WITHOUT_EMPL = {"empl_weight": 0.0, "num_unseen": 0}
+_WITHOUT_EMPL = {"empl_weight": 0.0, "num_unseen": 0, "frozen_pull": 0.0}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "coop": _WITHOUT_EMPL,
@@ -89,6 +89,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "chain_moves": "unseen",
         "second_order": True,
         "prediction_samples": 8,
+        "frozen_pull": 0.0,
     },
     "algebra-paper": {
         **_WITHOUT_EMPL,

@@ -58,8 +58,7 @@ def encode(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> Ten
 def frozen_features(backbone: Backbone, texts: Sequence[TokenIds], special: SpecialTokens) -> Tensor:
     """The base model's own unit features, (texts, size), whatever prompt adapter is on it."""
     ids, pooled = backbone.frame([text[: backbone.room(special)] for text in texts], special)
-    with torch.autocast(backbone.device.type, enabled=False):
-        features = encode(backbone, ids, pooled, backbone.token_table)
+    features = encode(backbone, ids, pooled, backbone.token_table)
     return torch.nn.functional.normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
 
 

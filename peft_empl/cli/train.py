@@ -31,7 +31,7 @@ SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["num_virtual_tokens", "num_prompts", "prompts_per_step", "classes_per_step"], int),
     **dict.fromkeys(["vocab_energy", "context_dropout", "empl_weight", "energy_temperature"], float),
     **dict.fromkeys(["num_unseen", "chain_steps", "chain_images", "prediction_samples", "regularizer_samples"], int),
-    **dict.fromkeys(["chain_step_size", "chain_noise", "regularizer_weight"], float),
+    **dict.fromkeys(["chain_step_size", "chain_noise", "regularizer_weight", "frozen_pull"], float),
     **dict.fromkeys(["chain_moves", "regularizer", "pair_template"], str),
     **dict.fromkeys(["unseen_words", "regularizer_words"], _words),
 }

@@ -31,7 +31,8 @@ class Graph(nn.Module):
         side = self.tower.vision.config.image_size
         example = torch.zeros(2, 3, side, side, device=self.tower.vision.device)
         self(example)  # so that a head's own error is not wrapped in the exporter's
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+        for library in ("torch.onnx", "onnxscript"):
+            logging.getLogger(library).setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 self.eval(),

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones import TokenIds
+from ..objectives.grounding import pull_loss
 from ..objectives.learners import class_logits, coop_loss, orthogonality, proda_loss, ranking_loss
 from ..state.names import ClassName
 from ..state.views import view_of
 from .prompts import Adapter
-from .regularizers import class_agnostic_loss, multi_view_loss
+from .regularizers import class_agnostic_loss, multi_view_loss, starting_features
 from .sampling import sampled_energy
 from .unseen import draw_unseen
 
@@ -64,6 +65,9 @@ def training_step(
     if state:
         terms["energy"] = sampled_energy(adapter, images, state, len(prompts), len(unseen))
         loss = loss - settings.empl_weight * terms["energy"]
+    if settings.pull_weight:
+        terms["pull"] = pull_loss(texts, starting_features(adapter, names, unseen))
+        loss = loss + settings.pull_weight * terms["pull"]
     if settings.regularizer and settings.regularizer_weight:
         if settings.regularizer == "class_agnostic":
             terms["regularizer"] = class_agnostic_loss(adapter, images, classes, context, prompts)

@@ -1,4 +1,4 @@
-"""The texts of Prompt Algebra's two regularisers."""
+"""The texts of Prompt Algebra's two regularisers, and of the pull."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backbones import TokenIds
+from ..backbones.encoder import frozen_features
 from ..backbones.loading import tokenize
 from ..objectives.grounding import grounding_loss
 from ..objectives.learners import class_logits
@@ -55,12 +56,22 @@ def multi_view_loss(
     return grounding_loss(prompted.gather(1, own_pairs), frozen.gather(1, own_pairs))
 
 
+def starting_features(adapter: Adapter, names: Sequence[TokenIds], unseen: Sequence[TokenIds] = ()) -> Tensor:
+    """The base model's, after the words that the context started from. The unseen names come last."""
+    base = adapter.state.base
+    features = adapter.frozen_features(names, opening := (*base.prefix_ids, *base.init_ids))
+    if not unseen:
+        return features
+    # Each step has others, so they are not remembered, and take the step's own precision.
+    texts = [(*opening, *name) for name in unseen]
+    return torch.cat([features, frozen_features(adapter.backbone, texts, base.special_tokens)])
+
+
 def _both_logits(
     adapter: Adapter, images: Tensor, texts: list[TokenIds], context: Tensor, prompts: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """With the context, and with the words that it started from."""
-    frozen = adapter.frozen_features(texts, (*adapter.state.base.prefix_ids, *adapter.state.base.init_ids))
-    scale = adapter.backbone.logit_scale
+    frozen, scale = starting_features(adapter, texts), adapter.backbone.logit_scale
     return (
         class_logits(images, adapter.features(texts, context, prompts), scale),
         class_logits(images.detach(), frozen[:, None], scale),

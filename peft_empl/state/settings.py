@@ -9,6 +9,7 @@ from ..bounds import Flag, Weight, check, within
 
 MAX_CLASSES = 100_000
 MAX_SAMPLES = 1000
+DEFAULT_PULL = 8.0
 
 
 @dataclass
@@ -48,6 +49,16 @@ class Settings:
     regularizer_weight: Weight = 1.0
     regularizer_samples: Annotated[int, within(2, 1024)] = 4
     pair_template: str | None = None
+
+    # KgCoOp's pull toward the frozen text features
+    frozen_pull: Weight | None = None
+
+    @property
+    def pull_weight(self) -> float:
+        """Turning EMPL off gives plain CoOp, unless a pull is asked for."""
+        if self.frozen_pull is not None:
+            return self.frozen_pull
+        return DEFAULT_PULL if self.empl_weight or self.num_unseen else 0.0
 
 
 SETTING_NAMES = tuple(setting.name for setting in fields(Settings))

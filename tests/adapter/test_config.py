@@ -20,6 +20,7 @@ RANGES = {
     "prediction_samples": (0, 1000),
     "regularizer_samples": (2, 1024),
     **dict.fromkeys(["empl_weight", "chain_step_size", "chain_noise", "regularizer_weight"], (0, 1e6)),
+    "frozen_pull": (0, 1e6),
 }
 
 

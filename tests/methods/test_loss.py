@@ -48,6 +48,22 @@ def test_the_energy_is_subtracted_with_its_weight(base):
     torch.testing.assert_close(loss, F.cross_entropy(logits, LABELS) - 0.5 * energy)
 
 
+def test_the_pull_is_toward_the_frozen_features_of_trained_and_unseen_names(base):
+    model, words = base.attentive(empl_weight=0, num_unseen=2, unseen_words=["lamp", "owl"]), [*WORDS, "lamp", "owl"]
+    context_of(model).data += torch.randn_like(context_of(model))
+    tuned = model(**base.inputs(words)).text_embeds
+    with model.disable_adapter():
+        frozen = model(**base.inputs([f"a photo of a {word}" for word in words])).text_embeds
+    found, distance = terms(base, model), 1 - F.cosine_similarity(tuned, frozen).mean()
+    assert distance > 1e-3
+    torch.testing.assert_close(found["loss"], found["task"] + 8 * distance)
+
+
+@pytest.mark.parametrize(("settings", "pulled"), [({}, True), (COOP, False), ({**COOP, "frozen_pull": 2}, True)])
+def test_without_empl_there_is_no_pull_unless_asked(clip, settings, pulled):
+    assert ("pull" in terms(clip, clip.adapted(**settings))) == pulled
+
+
 def test_the_chain_descends_the_energy(base):
     still, moving = (terms(base, base.adapted(chain_step_size=size))["energy"] for size in (0, 0.2))
     assert moving < still - 0.05
@@ -117,7 +133,8 @@ def test_the_class_agnostic_regulariser_leaves_out_the_classes(base):
         found["regularizer"], F.cross_entropy(prompted, hard_logits(base, support, "a {}").argmax(1))
     )
     weight = active_adapter(model).config.empl_weight
-    torch.testing.assert_close(found["loss"], found["task"] - weight * found["energy"] + 2 * found["regularizer"])
+    others = found["task"] - weight * found["energy"] + 8 * found["pull"]
+    torch.testing.assert_close(found["loss"], others + 2 * found["regularizer"])
 
 
 def test_the_multi_view_regulariser_pairs_each_image_with_its_own_class(base):
