@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 # The folder that holds the benchmark sets; only `model-cards` reads it.
 DATA ?= data
+IN_PARALLEL = --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-oldest test-install model-cards
 
@@ -13,7 +14,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -25,7 +26,7 @@ test-oldest:
 	$(PYTHON) -m venv --clear build/oldest
 	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > build/oldest/constraints.txt
 	build/oldest/bin/pip install --quiet --constraint build/oldest/constraints.txt --editable '.[dev]'
-	build/oldest/bin/pytest
+	build/oldest/bin/pytest $(IN_PARALLEL)
 
 test-install: .venv/installed
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .

@@ -161,16 +161,17 @@ def test_a_pairs_log_probability_is_the_sum_of_its_views(clip, parts, cli, tmp_p
     }
 
 
-def test_replay_fits_one_plain_context_even_from_contexts_of_different_lengths(clip, parts, tmp_path):
-    clip.train(tmp_path, rows(["lamp", "owl"]), num_virtual_tokens=2)
-    replayed = compose([parts[0], tmp_path], method="replay")
+def test_replay_fits_one_plain_context_even_from_contexts_of_different_lengths(clip, tmp_path):
+    clip.train(first := tmp_path / "a", rows(["cat", "golden_retriever"]), frozen_pull=0)
+    clip.train(second := tmp_path / "b", rows(["lamp", "owl"]), frozen_pull=0, num_virtual_tokens=2)
+    replayed = compose([first, second], method="replay")
     assert {name: len(tensor) for name, tensor in replayed.tensors.items()} == {"empl_context": 1}
 
     def loss(adapter):
         scores = logits(clip, adapter, replayed.classes, prompt_only=True)[[0, 1, 4, 5]]
         return torch.nn.functional.cross_entropy(scores, torch.arange(4))
 
-    assert loss(replayed) < 0.6 * loss(SavedAdapter.load(parts[0]))
+    assert loss(replayed) < 0.6 * loss(SavedAdapter.load(first))
 
 
 @pytest.mark.parametrize("dataset", [None, rows(start=20)], ids=["replay", "labelled"])

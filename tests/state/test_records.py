@@ -55,7 +55,8 @@ def test_every_field_can_be_mutated(clip, folder, tmp_path):
             except ValueError as error:
                 outcomes.append((path, value, "\n" not in str(error)))
             else:
-                outcomes.append((path, value, bool(torch.isclose(found.sum(), torch.tensor(1.0)))))
+                adds_up = path == ("multi_label",) or torch.isclose(found.sum(), torch.tensor(1.0))
+                outcomes.append((path, value, bool(adds_up and ((found >= 0) & (found <= 1)).all())))
     assert len(outcomes) > 300
     assert [outcome for outcome in outcomes if not outcome[2]] == []
 
