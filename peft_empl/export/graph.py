@@ -1,7 +1,9 @@
 """The image tower and a head, joined and written as ONNX."""
 
 import logging
+import sys
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -33,7 +35,7 @@ class Graph(nn.Module):
         self(example)  # so that a head's own error is not wrapped in the exporter's
         for library in ("torch.onnx", "onnxscript"):
             logging.getLogger(library).setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):  # older exporters print
             program = torch.onnx.export(
                 self.eval(),
                 (example,),
