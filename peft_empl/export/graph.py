@@ -29,7 +29,7 @@ class Graph(nn.Module):
     @torch.no_grad()
     def write(self, file: Path) -> None:
         """For any batch size. Above 2 GB, the weights go into a second file beside it."""
-        import_extra("onnxscript", "export")
+        optimizer = import_extra("onnxscript", "export").optimizer
         side = self.tower.vision.config.image_size
         example = torch.zeros(2, 3, side, side, device=self.tower.vision.device)
         self(example)  # so that a head's own error is not wrapped in the exporter's
@@ -46,6 +46,9 @@ class Graph(nn.Module):
                 verbose=False,
             )
         assert program is not None
+        # The exporter leaves a large head's transposes to run time, where int8's smoothing cannot read them.
+        optimizer.fold_constants(program.model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize)
+        optimizer.remove_unused_nodes(program.model)
         for node in program.model.graph:
             # The exporter notes each node's stack trace, with this machine's paths. The name keeps what int8 needs.
             modules = node.metadata_props.get("pkg.torch.onnx.name_scopes", "")

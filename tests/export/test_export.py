@@ -9,9 +9,9 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from PIL import Image
-from tiny import CLASSES, COLORS, ROOT, picture
+from tiny import CLASSES, COLORS, ROOT, picture, write_folder
 
-from peft_empl import PromptClassifier, compose
+from peft_empl import PromptClassifier, compose, fit
 from peft_empl.data.images import open_image
 from peft_empl.export import script
 
@@ -104,6 +104,16 @@ def test_int8_calibrates_on_half_of_a_small_pile_and_compares_on_the_rest(parts,
     assert b"QuantizeLinear" in (tmp_path / "export/model.onnx").read_bytes()
     files = sorted(pile.iterdir())
     assert run_script(tmp_path / "export", *files).stdout.splitlines() == [f"{f}\t{f.stem[:-2]}" for f in files]
+
+
+def test_int8_takes_a_head_too_large_for_the_exporters_own_folding(clip, cli, tmp_path):
+    """The exporter leaves a constant of over 8,192 numbers unfolded if two nodes read it."""
+    fit(pile := write_folder(tmp_path / "pile"), model=clip.folder, max_steps=0, output_dir=tmp_path / "adapter")
+    flags = ["--int8", "--dataset", pile, "--allow_none", "--classes", *CLASSES, *(f"n{n}" for n in range(400))]
+    outcome = cli("export", tmp_path / "adapter", *flags, "--output_dir", tmp_path / "export")
+    assert outcome.code == 0, outcome.err
+    expected = PromptClassifier.from_pretrained(tmp_path / "adapter").predict_proba(IMAGES[:6], flags[5:])
+    assert outputs(tmp_path / "export", IMAGES[:6])[0].argmax(1).tolist() == expected.argmax(1).tolist()
 
 
 def test_a_push_uploads_every_file_with_its_card(parts, export, hub, tmp_path):
