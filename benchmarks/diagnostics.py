@@ -8,8 +8,9 @@ from runner import DEFAULTS, Runner, flags, halves, load
 from peft_empl.evaluation import diagnostics, plots
 
 parser = flags(__doc__)
-parser.add_argument("--output_dir", type=Path, default=Path("docs/images"))
+parser.add_argument("--output_dir", type=Path, default=Path("runs"))
 args = parser.parse_args()
+args.output_dir.mkdir(parents=True, exist_ok=True)
 runner, seed, train = Runner(args), args.seeds[0], load(args.dataset, "train")
 train = train.keep(halves(train.classes)[0]).sample(16, seed)
 test = load(args.dataset, "test").keep(train.classes)
