@@ -24,7 +24,7 @@ from peft_empl import PromptClassifier
 from peft_empl.backbones.engines import has_bfloat16_units, import_extra
 from peft_empl.data.images import open_image
 from peft_empl.export import script
-from peft_empl.export.exporting import Export
+from peft_empl.export.exporting import CALIBRATION_IMAGES, Export
 from peft_empl.hub.files import write_together
 
 FILES, BATCH, ROUNDS = 16, 8, 3
@@ -52,7 +52,8 @@ def opened(path):
 def exported(name, int8):
     """Kept in `--runs`."""
     if not (folder := args.runs / f"export-{name}{'-int8' * int8}").exists():
-        images = suite[name][0].images if int8 else None
+        images = list(suite[name][0].images)
+        images = images[:: len(images) // (2 * CALIBRATION_IMAGES)] if int8 else None  # half of them calibrate
         write_together(folder, Export(runner.classifier(adapter_of(name)), int8_images=images).files(name, None))
     return folder
 
