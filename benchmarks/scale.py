@@ -169,8 +169,8 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     print("| work | peak memory | |\n| --- | --- | --- |")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
         for name in args.only:
             for title, work, inputs in cases(args.size, args.device)[name]:
-                result, peak = pool.submit(measured, work, inputs).result()
+                result, peak = processes.submit(measured, work, inputs).result()
                 print(f"| {title} | {peak / 1e9:.2f} GB | {result} |", flush=True)

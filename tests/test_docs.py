@@ -14,10 +14,16 @@ from peft_empl.backbones.loading import DEFAULT_MODEL
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.usefixtures("hub")
-def test_the_readmes_code_runs(siglip, cli, capsys, tmp_path, monkeypatch):
+@pytest.fixture
+def as_a_reader(siglip, tmp_path, monkeypatch):
+    """In an empty folder, with a tiny default model."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("peft_empl.training.job.DEFAULT_MODEL", siglip.folder)
+    for module in ("training.job", "evaluation.checking"):
+        monkeypatch.setattr(f"peft_empl.{module}.DEFAULT_MODEL", siglip.folder)
+
+
+@pytest.mark.usefixtures("hub", "as_a_reader")
+def test_the_readmes_code_runs(siglip, cli, capsys, tmp_path):
     for name, classes in {"photos": ["cat", "owl"], "animals": ["cat", "owl"], "vehicles": ["boat", "lamp"]}.items():
         write_folder(tmp_path / name, classes)
     picture("cat", 99).save("image.jpg")
@@ -52,10 +58,8 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_workflows_commands_run(siglip, cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for module in ("training.job", "evaluation.checking"):
-        monkeypatch.setattr(f"peft_empl.{module}.DEFAULT_MODEL", siglip.folder)
+@pytest.mark.usefixtures("as_a_reader")
+def test_the_workflows_commands_run(cli, tmp_path):
     for name, start in {"photos": 0, "dump": 10, "photos-mended": 2}.items():
         write_folder(tmp_path / name, ["cat", "owl"], start=start)
     (write_folder(tmp_path / "held-out", ["cat", "owl"], start=20) / "cat").rename("held-out/kitten")
