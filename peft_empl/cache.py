@@ -16,7 +16,7 @@ from huggingface_hub.constants import HF_HOME
 from torch import Tensor
 
 CHECKSUM_BYTES = 8
-SECTIONS = ("images", "texts", "spectra", "towers")
+SECTIONS = ("images", "texts", "spectra", "towers", "responses")
 
 _reported: set[Path] = set()
 

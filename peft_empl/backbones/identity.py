@@ -9,7 +9,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
-from ..cache import digest
+from ..cache import TensorCache, digest
 from .base import Backbone
 
 # A probe's numbers have unit variance. Rounding the weights to bfloat16 moves them by about 0.002.
@@ -45,6 +45,14 @@ def response(backbone: Backbone) -> tuple[float, ...]:
     with torch.autocast(backbone.device.type, enabled=False):
         feature = backbone.image_features(waves[None])[0, :RESPONSE_SIZE].float()
     return tuple(round(number, 4) for number in (feature / feature.norm()).tolist())
+
+
+def kept_response(backbone: Backbone, files: str) -> tuple[float, ...]:
+    """Of a tower that is as these files have it. Measuring it anew would double the cost of one image."""
+    disk = TensorCache("responses")
+    if (kept := disk.get(files)) is None:
+        disk.put(files, kept := torch.tensor(response(backbone)))
+    return tuple(round(number, 4) for number in kept.tolist())
 
 
 def responses_agree(first: Sequence[float], second: Sequence[float]) -> bool:

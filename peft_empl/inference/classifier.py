@@ -245,8 +245,7 @@ class PromptClassifier:
         self._engine, self._asked = choose_engine(self._backbone, dtype, backend), (dtype, backend)
         self._stock_weights = self._weights_stamp()
         if files := files_stamp(self._backbone.model, revision):
-            # With the probe in the key, an entry also shows that this text tower once passed the adapter's check.
-            self.adapter.texts.known_as(f"{files} {self.adapter.state.base.text_probe}")
+            self.adapter.known_as(files)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._stock_weights == self._weights_stamp():

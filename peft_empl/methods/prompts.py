@@ -11,7 +11,7 @@ from ..algebra.contexts import weighted_context
 from ..algebra.subspace import projector
 from ..backbones import Backbone, TokenIds
 from ..backbones.encoder import TextState, embed, encode, encode_state, frozen_features, last_layer
-from ..backbones.identity import response, responses_agree, revision_stamp
+from ..backbones.identity import kept_response, response, responses_agree, revision_stamp
 from ..backbones.loading import find_tokenizer
 from ..cache import digest
 from ..heads.layers import Layers
@@ -38,6 +38,7 @@ class Adapter:
         self._state = state
         self._projectors: dict[int | None, Tensor] = {}
         self._response: tuple[object, tuple[float, ...]] = (None, ())
+        self._files: tuple[object, str] = (None, "")
 
     @property
     def state(self) -> AdapterState:
@@ -146,9 +147,17 @@ class Adapter:
 
         return self.texts.get(str((opening, special)), names, compute, self._is_own)
 
+    def known_as(self, files: str) -> None:
+        """Until a tower changes, this stamp of its files stands for its weights in the cache."""
+        # With the probe in the key, an entry also shows that this text tower once passed the adapter's check.
+        self.texts.known_as(f"{files} {self.state.base.text_probe}")
+        self._files = (revision_stamp(self.backbone.vision_modules()), files)
+
     def response(self) -> tuple[float, ...]:
         if self._response[0] != (stamp := revision_stamp(self.backbone.vision_modules())):
-            self._response = (stamp, response(self.backbone))
+            as_loaded, files = self._files
+            found = kept_response(self.backbone, files) if stamp == as_loaded else response(self.backbone)
+            self._response = (stamp, found)
         return self._response[1]
 
     def check_fresh(self) -> None:

@@ -9,6 +9,8 @@ import tiny
 import transformers
 from tiny import launch_two, picture, write_folder
 
+from peft_empl import PromptClassifier
+
 
 @pytest.fixture
 def text_layers(monkeypatch):
@@ -44,6 +46,25 @@ def test_a_text_tower_that_changed_on_the_disk_is_noticed(clip, cli, tmp_path):
     model.text_model.encoder.layers[0].mlp.fc2.weight.data.neg_()
     model.save_pretrained(base.folder)
     assert "another base model" in cli("predict", tmp_path / "out", image).err
+
+
+def test_the_vision_tower_is_checked_once_until_it_changes(clip, tmp_path, monkeypatch):
+    base = tiny.Base(str(shutil.copytree(clip.folder, tmp_path / "base")))
+    base.train(tmp_path / "out")
+    image = picture("cat", 99)
+    first = PromptClassifier.from_pretrained(tmp_path / "out").predict_proba(image)
+    with monkeypatch.context() as patch:
+        for module in ("backbones.identity", "methods.prompts"):
+            patch.delattr(f"peft_empl.{module}.response")
+        assert (PromptClassifier.from_pretrained(tmp_path / "out").predict_proba(image) == first).all()
+
+    in_memory, on_the_disk = PromptClassifier.from_pretrained(tmp_path / "out"), base.model()
+    for model in (in_memory.model, on_the_disk):
+        model.vision_model.post_layernorm.weight.requires_grad_(False).neg_()
+    on_the_disk.save_pretrained(base.folder)
+    for classifier in (in_memory, PromptClassifier.from_pretrained(tmp_path / "out")):
+        with pytest.raises(ValueError, match="vision tower has changed"):
+            classifier.predict(image)
 
 
 def test_predict_imports_neither_datasets_nor_the_trainer(parts, tmp_path):
