@@ -1,12 +1,11 @@
 """The ways to run the image tower: their speed beside the bare engines, start-up, and accuracy on the suite.
 
-Time on an idle machine. Each rate is the median of several rounds, in which all the rows take turns.
+Time on an idle machine. Each time is the best of several rounds, in which all the rows take turns.
 """
 
 import io
 import json
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -58,6 +57,12 @@ def exported(name, int8):
     return folder
 
 
+def int8_runtimes(name):
+    """The script takes OpenVINO only for a graph that it is told is int8."""
+    file = exported(name, True) / "model.onnx"
+    return {"OpenVINO": script.load(file, True), "ONNX Runtime": script.load(file, False)}
+
+
 def run_export(folder, int8):
     run, config = (
         script.load(folder / "model.onnx", int8),
@@ -89,16 +94,14 @@ def bare_engines(pixels):
     program = torch.onnx.export(tower, (batches[0].to(tower.device),), verbose=False)
     file.write(program.model_proto.SerializeToString())
     session, graph = runtime.InferenceSession(file.getvalue()), openvino.Core().read_model(file)
-    compiled, int8 = (
-        openvino.Core().compile_model(graph, "CPU"),
-        script.load(exported(args.sets[0], True) / "model.onnx", True),
-    )
+    compiled = openvino.Core().compile_model(graph, "CPU")
     engines = {
         "torch, float32": lambda batch: tower(batch.to(tower.device)).pooler_output.cpu(),
         "ONNX Runtime, float32": lambda batch: session.run(None, {"pixel_values": batch.numpy()}),
         "OpenVINO, its default precision": lambda batch: compiled(batch.numpy()),
-        "OpenVINO, our int8 graph": lambda batch: int8(batch.numpy()),
     }
+    for name, run in int8_runtimes(args.sets[0]).items():
+        engines[f"{name}, our int8 graph"] = lambda batch, run=run: run(batch.numpy())
     if has_bfloat16_units(device := tower.device):
         half = type(tower).from_pretrained(args.model, dtype=torch.bfloat16).to(device)
         ours = runner.classifier(None).adapter.backbone.tower(()).converted(torch.bfloat16)
@@ -136,7 +139,7 @@ def speed(scratch):
     print("| path | " + " | ".join(sizes) + " | lowest cosine |\n" + "| --- " * 4 + "|")
     exact = opened("`--dtype float32`").embed(files)
     for name in works | bare:
-        rates = {kind: len(images) / statistics.median(times[name, kind]) for kind in (0, 1) if (name, kind) in times}
+        rates = {kind: len(images) / min(times[name, kind]) for kind in (0, 1) if (name, kind) in times}
         if name == "the stock float32 tower":
             stock_rates = rates
         cells = [
@@ -163,7 +166,7 @@ def start_up(scratch):
         subprocess.run([sys.executable, *words], check=True, capture_output=True)
         return time.perf_counter() - start, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
-    costs = np.median([[cost(words) for words in commands.values()] for _ in range(ROUNDS)], 0)
+    costs = np.min([[cost(words) for words in commands.values()] for _ in range(ROUNDS + 1)], 0)  # one fills caches
     print("| one image | seconds | CPU-seconds |\n| --- | --- | --- |")
     for name, (wall, cpu) in zip(commands, costs, strict=True):
         print(f"| {name} | {wall:.2f} | {cpu:.2f} |", flush=True)
@@ -177,9 +180,10 @@ def accuracy(_):
         paths = list(PATHS) if has_bfloat16_units(runner.base.device) else ["`--dtype float32`"]  # else all are that
         features = {path: opened(path).encoder.encode_cached(test.images, False).features for path in paths}
         logits = {path: runner.classifier(saved).logits(one, test.classes) for path, one in features.items()}
-        int8 = script.load(exported(name, True) / "model.onnx", True)
-        rows = [int8(torch.stack(batch).numpy())[0] for batch in exact.batches_of(exact.pixels, test.images)]
-        logits["`export --int8`"] = torch.tensor(np.concatenate(rows))[:, list(map(saved.classes.index, test.classes))]
+        for runtime, run in int8_runtimes(name).items():
+            rows = [run(torch.stack(batch).numpy())[0] for batch in exact.batches_of(exact.pixels, test.images)]
+            columns = list(map(saved.classes.index, test.classes))
+            logits[f"`export --int8` in {runtime}"] = torch.tensor(np.concatenate(rows))[:, columns]
         answers = {path: one.argmax(1) for path, one in logits.items()}
         return {
             path: [(one == other).double().mean().item() for other in (test.labels, answers["`--dtype float32`"])]
