@@ -1,5 +1,6 @@
 """Soft labels for a pool of unlabelled images. `docs/methods.md` explains each step."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ..algebra.statistics import ClassStatistics
 from .layers import Layers
-from .left_out import ROWS_AT_ONCE, LeftOut
+from .left_out import LeftOut
 
 ROUNDS, BALANCING_STEPS = 10, 10
 FIRST_WEIGHT, OUTPUT_WEIGHT = 0.55, 9.0
@@ -26,20 +27,22 @@ class SoftLabels:
 
 
 def soft_labels(
-    features: Tensor,
+    batches: Iterable[Tensor],
     first_logits: Tensor,
     layers: Layers,
     pooled_size: int,
     labelled: ClassStatistics | None,
     ridge: float,
 ) -> SoftLabels:
-    """From raw features and a head's logits for them. Labelled images take part through their class means."""
+    """From batches of raw features and a head's logits for them. Labelled images take part through class means."""
     count, num_classes = first_logits.shape
     counts = torch.zeros(num_classes) if labelled is None else labelled.counts.float()
     anchors, row_weight = counts.nonzero()[:, 0], min(ROW_WEIGHT, MAX_SOFT_COUNT * num_classes / count)
     x = torch.empty(count + len(anchors), pooled_size + layers.size, dtype=torch.float16)  # a pool may be large
-    for rows in torch.arange(count).split(ROWS_AT_ONCE):
-        x[rows] = layers.scaled(features[rows], pooled_size).half()
+    start = 0
+    for batch in batches:
+        x[start : start + len(batch)] = layers.scaled(batch, pooled_size)
+        start += len(batch)
     if labelled is not None:
         x[count:] = labelled.means[anchors].half()
     left_out = LeftOut(x, torch.cat([torch.full((count,), row_weight), counts[anchors]]), ridge)

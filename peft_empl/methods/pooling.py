@@ -1,5 +1,6 @@
 """Taking a pool of unlabelled images into an adapter, as one removable part."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -37,10 +38,11 @@ def set_pool(adapter: Adapter, view: str, features: Tensor, ids: Tensor) -> str:
         raise ValueError(
             f"Of the {len(ids)} unlabelled images, fewer than two are new: the rest are labelled or copies."
         )
-    features, replaced = (
-        features if len(rows) == len(ids) else features[rows],
-        any(part.is_pool for part in state.parts_of(view)),
-    )
+
+    def batches() -> Iterator[Tensor]:  # a copy of all the rows would double a large pool's memory
+        return (features[some] for some in rows.split(ROWS_AT_ONCE))
+
+    replaced = any(part.is_pool for part in state.parts_of(view))
     adapter.store(state.without_pool(view))
     adapter.check_fresh()
 
@@ -49,15 +51,15 @@ def set_pool(adapter: Adapter, view: str, features: Tensor, ids: Tensor) -> str:
     usual = replace(usual_recipe(frozen_opening(adapter), 1, len(names), are_codes(names)), tuned_share_of_new=1.0)
     layers, recipe = (knowledge.layers, knowledge.recipe) if knowledge else (adapter.layers, usual)
     soft = soft_labels(
-        features,
-        _first_logits(adapter, view, features),
+        batches(),
+        _first_logits(adapter, view, batches()),
         layers,
         size,
         knowledge.statistics if knowledge else None,
         recipe.ridge,
     )
 
-    chunks = zip(features.split(ROWS_AT_ONCE), soft.probabilities.split(ROWS_AT_ONCE), strict=True)
+    chunks = zip(batches(), soft.probabilities.split(ROWS_AT_ONCE), strict=True)
     statistics = measure(((layers.scaled(x, size), soft.row_weight * labels) for x, labels in chunks), len(names))
     recipe = replace(
         recipe,
@@ -82,7 +84,7 @@ def set_pool(adapter: Adapter, view: str, features: Tensor, ids: Tensor) -> str:
     )
 
 
-def _first_logits(adapter: Adapter, view: str, features: Tensor) -> Tensor:
+def _first_logits(adapter: Adapter, view: str, batches: Iterable[Tensor]) -> Tensor:
     """The head's. Where only some classes have images it leans toward those, so the text alone has half the say."""
     head = view_head(adapter, adapter.state.views[view].names, Scoring(samples=0, view=view))
 
@@ -92,6 +94,4 @@ def _first_logits(adapter: Adapter, view: str, features: Tensor) -> Tensor:
             return whole
         return (whole.log_softmax(1) + head.logits_by(head.frozen, chunk).log_softmax(1)) / 2
 
-    return torch.cat(
-        [logits(chunk.to(adapter.backbone.device)).float().cpu() for chunk in features.split(ROWS_AT_ONCE)]
-    )
+    return torch.cat([logits(batch.to(adapter.backbone.device)).float().cpu() for batch in batches])

@@ -23,7 +23,7 @@ def test_soft_labels_mend_noisy_first_answers(present):
     generator, labels = torch.Generator().manual_seed(0), torch.arange(present).repeat(40)
     features = torch.eye(32)[labels] + 0.15 * torch.randn(len(labels), 32, generator=generator)
     first = 2 * F.one_hot(labels, 6) + 1.2 * torch.randn(len(labels), 6, generator=generator) + torch.eye(6)[0]
-    after = soft_labels(features, first, POOLED, 32, None, 0.04).probabilities
+    after = soft_labels(features.split(50), first, POOLED, 32, None, 0.04).probabilities
     assert (first.argmax(1) == labels).float().mean() < 0.75
     assert (after.argmax(1) == labels).float().mean() > 0.95
 
