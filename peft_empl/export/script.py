@@ -27,7 +27,7 @@ BATCH_SIZE = 8
 
 
 def load(model: Path, int8: bool) -> Callable[[np.ndarray], Sequence[Any]]:
-    """From pixels to the graph's outputs. OpenVINO is the faster in int8, and ONNX Runtime the sooner to start."""
+    """From pixels to the graph's outputs. Where both are installed, OpenVINO runs int8 and ONNX Runtime float."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     if find_spec("openvino") and (int8 or not find_spec("onnxruntime")):
