@@ -151,7 +151,8 @@ def test_the_cache_can_be_seen_and_cleared(train, cli, data, empty_cache):
     assert "Encoding" in train("--dataset", data).err
     assert "Encoding" not in train("--dataset", data, "--seed", 1).err
     (empty_cache / "mine.txt").write_text("not the cache's")
-    assert cli("cache").out.startswith(f"{empty_cache}: 27 entries")  # 18 images, and 3 names under 3 prompts
+    # 18 images, 3 names under 3 prompts, and the tower's response
+    assert cli("cache").out.startswith(f"{empty_cache}: 28 entries")
     assert ": 0 entries" in cli("cache", "--clear").out
     assert (empty_cache / "mine.txt").exists()
 
