@@ -67,12 +67,16 @@ def flags(
     else:
         parser.add_argument("dataset", help="a folder, table or Hub id with train and test splits")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dtype", default="float32", type=dtype_or_none, help='"fastest" is what users get by default')
     parser.add_argument("--device")
     parser.add_argument("--seeds", type=int, nargs="+", default=list(seeds))
     parser.add_argument("--max_steps", type=int, help="of every run; 0 takes no gradient step")
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="where adapters are kept and found again")
     return parser
+
+
+def dtype_or_none(name: str) -> str | None:
+    return None if name == "fastest" else name
 
 
 @cache
@@ -91,6 +95,7 @@ class Runner:
         self.args = args
         self.base, self.processor = load_base_model(args.model, args.device, args.dtype)
         self._classifier = PromptClassifier(self.base, self.processor)
+        self._classifier.opened_by_name(args.dtype, backend=None)
         self._untrained, self._saved = self._classifier.adapter.state, None
         self._encoded: dict[str, FeatureSet] = {}
 
@@ -121,7 +126,7 @@ class Runner:
         arguments = arguments.for_shots(data.counts.float().mean().item())
         recipe = [asdict(config.checked()[0]), [getattr(arguments, name) for name in KEYED_ARGUMENTS]]
         rows = [str(data.classes), str(data.left_out), data.labels, self.encode(data).ids]
-        self.last_folder = folder = self.args.runs / digest([self.args.model, self.args.dtype, str(recipe), *rows])
+        self.last_folder = folder = self.args.runs / digest([self.args.model, str(self.args.dtype), str(recipe), *rows])
         if not (folder / "trainer_state.json").exists():
             transformers.set_seed(seed)
             model = get_peft_model(self.base, config)
