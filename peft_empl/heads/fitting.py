@@ -16,7 +16,7 @@ from .recipe import Novelty, Recipe, harmonic_mean
 USUAL_PROMPT_WEIGHT, PROMPT_WEIGHTS, STATISTICS_WEIGHTS = 0.7, (0.02, 1.6), (2.0, 32.0)
 #: How firmly the logarithm of each weight is held to its usual value, beside the summed cross-entropy.
 PRIOR = 3.0
-FALSE_ALARMS = 0.1
+FALSE_ALARMS = 0.12
 #: The weights of distance, output and name in "none of these", each in units of its own spread.
 NOVELTY_WEIGHTS = (1.0, 1.0, 0.5)
 NAME_FLOOR_QUANTILE = 0.05

@@ -107,12 +107,12 @@ def test_names_that_mislead_lose_their_weight(shots):
     assert wrong.prompt_weight / wrong.statistics_weight < right.prompt_weight / right.statistics_weight / 4
 
 
-def test_none_of_these_raises_about_one_false_alarm_in_ten():
+def test_none_of_these_raises_about_one_false_alarm_in_eight():
     (features, labels), (queries, kinds) = sample(40), sample(400, 5, seed=1)
     recipe = fit_head(features, labels, texts(CENTRES[:3]), POOLED, ()).recipe
     head = build_head("abc", texts(CENTRES[:3]), Knowledge(measure([(features, labels)], 3), POOLED, recipe), range(3))
     none = head.fits_none(queries, head(queries)).double()
-    assert 0.05 < none[kinds < 3].mean() < 0.15
+    assert 0.07 < none[kinds < 3].mean() < 0.17
     assert none[kinds >= 3].mean() > 0.95
 
 
