@@ -14,6 +14,7 @@ from ..backbones import TokenIds
 from ..heads.fitting import Fit, fit_head, usual_recipe
 from ..heads.head import NameFeatures
 from ..heads.layers import POOLED, Layers
+from ..heads.recipe import Recipe
 from ..messages import counted, some
 from ..state.names import ClassName, are_codes
 from ..state.parts import UNKNOWN_CLASS, Evidence, Part
@@ -110,7 +111,7 @@ def add_images(
         moved += int(_have_moved(grown.evidence, own).sum()) if grown.evidence else 0
         if fit and (whole or part is target):
             statistics = truncate(own.measure(layers, pooled_size, len(grown.classes)), layers.block_sizes(pooled_size))
-            recipe = replace(fit.recipe, tuned_share_of_new=_tuned_share_of_new(part, statistics))
+            recipe = replace(fit.recipe, tuned_share_of_new=_tuned_share_of_new(adapter, part, statistics))
             order = own.ids.argsort()
             evidence = Evidence(statistics, layers, recipe, own.ids[order], own.labels[order], adapter.response())
         else:
@@ -139,8 +140,11 @@ def fit_on(adapter: Adapter, names: Sequence[ClassName], features: Tensor, label
 def frozen_opening(adapter: Adapter) -> TokenIds:
     """The words that the context started from, unless some of it started at random."""
     base = adapter.state.base
-    from_words = len(base.init_ids) == adapter.state.contexts.shape[2]
-    return (*base.prefix_ids, *base.init_ids) if from_words else zero_shot_opening(adapter)
+    return (*base.prefix_ids, *base.init_ids) if _started_from_words(adapter) else zero_shot_opening(adapter)
+
+
+def _started_from_words(adapter: Adapter) -> bool:
+    return len(adapter.state.base.init_ids) == adapter.state.contexts.shape[2]
 
 
 def _last_part(adapter: Adapter, view: str) -> Part:
@@ -161,10 +165,11 @@ def _learn_names(adapter: Adapter, view: str, names: Sequence[ClassName]) -> Non
     add_classes(adapter, view, names)
 
 
-def _tuned_share_of_new(part: Part, statistics: ClassStatistics) -> float:
-    """A bare prompt knows its earlier classes through the tuned text alone, so those without images must keep it."""
+def _tuned_share_of_new(adapter: Adapter, part: Part, statistics: ClassStatistics) -> float:
+    """The tuned text has a say in new names only if the pull holds it near the frozen one."""
     if (statistics.counts[: len(part.classes)] > 0).all():
-        return 0.0
+        return Recipe.tuned_share if adapter.settings.pull_weight and _started_from_words(adapter) else 0.0
+    # A bare prompt knows its earlier classes through the tuned text alone, so those without images must keep it.
     return part.evidence.recipe.tuned_share_of_new if part.evidence and part.evidence.recipe else 1.0
 
 

@@ -67,15 +67,20 @@ def test_a_class_is_known_by_its_name_in_any_order_or_spelling(classifier):
     assert classifier.predict(IMAGES[1:], ["annual_crop", "GoldenRetriever"]) == ["GoldenRetriever", "annual_crop"]
 
 
-def test_new_names_alone_are_scored_as_by_the_base_model(base, classifier):
-    names = ["zebra", "sea lion"]
+@pytest.mark.parametrize(
+    ("settings", "tuned_share"), [({}, 0.5), ({"frozen_pull": 0}, 0), ({"init_text": None, "num_virtual_tokens": 2}, 0)]
+)
+def test_new_names_read_the_tuned_text_only_where_the_pull_held_it(base, tmp_path, settings, tuned_share):
+    names, classifier = ["zebra", "sea lion"], base.train(tmp_path, **settings).classifier
     inputs = {
         **base.text([f"a photo of a {name}" for name in names]),
         **base.processor.image_processor(IMAGES, return_tensors="pt"),
     }
-    expected = base.model()(**inputs).logits_per_image.softmax(1)
+    frozen = base.model()(**inputs).logits_per_image.log_softmax(1)
+    tuned = classifier.predict_proba(IMAGES, names, prompt_only=True).log()
+    assert (tuned - frozen).abs().max() > 2e-3
+    expected = frozen.lerp(tuned, tuned_share).softmax(1)
     torch.testing.assert_close(classifier.predict_proba(IMAGES, names), expected, atol=1e-4, rtol=0)
-    assert (classifier.predict_proba(IMAGES, names, prompt_only=True) - expected).abs().max() > 1e-3
 
 
 def test_the_images_decide_between_trained_classes_and_a_new_name(classifier):

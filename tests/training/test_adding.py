@@ -96,7 +96,11 @@ def test_a_class_can_have_only_a_name_and_get_images_later(clip, parts):
     torch.testing.assert_close(scores(add(named, rows(["owl"])), None), scores(add(parts[0], rows(["owl"])), None))
     names_alone = add(clip.folder, names=["owl", "lamp"])
     torch.testing.assert_close(scores(names_alone, None), scores(clip.folder, ["owl", "lamp"]))
-    torch.testing.assert_close(scores(compose([parts[0], names_alone]), ["owl", "lamp"]), scores(names_alone, None))
+    # Beside a tuned part they are read as any new name is, and not by the tuned text alone.
+    composite = PromptClassifier.from_pretrained(compose([parts[0], names_alone]))
+    tuned = composite.predict_proba(IMAGES, ["owl", "lamp"], prompt_only=True)
+    halfway = ((tuned.log() + scores(names_alone, None).log()) / 2).softmax(1)
+    torch.testing.assert_close(composite.predict_proba(IMAGES, ["owl", "lamp"]), halfway)
 
 
 def test_a_bare_prompt_keeps_its_classes_when_others_get_images(clip, tmp_path):
