@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..cache import cache_root, digest, warn_of_no_cache
 from .base import Backbone
+from .fused import fuse, fuses_bfloat16
 from .identity import fingerprint, revision_stamp
 
 BACKENDS = ("torch", "openvino")
@@ -68,12 +69,17 @@ class Engine:
         stamp = (revision_stamp(backbone.vision_modules()), tuple(blocks))
         if self._made is None or self._made[0] != stamp:
             with torch.inference_mode(False), torch.no_grad():
-                in_torch = self.backend == "torch"
-                run = backbone.tower(blocks).converted(self.dtype) if in_torch else self._compiled(backbone, blocks)
+                run = (self._in_torch if self.backend == "torch" else self._in_openvino)(backbone, blocks)
             self._made = (stamp, run)
         return self._made[1]
 
-    def _compiled(self, backbone: Backbone, blocks: Sequence[int]) -> Run:
+    def _in_torch(self, backbone: Backbone, blocks: Sequence[int]) -> Run:
+        tower, device = backbone.tower(blocks).converted(self.dtype), backbone.device
+        if self.dtype == torch.bfloat16 and device.type == "cpu" and has_bfloat16_units(device) and fuses_bfloat16():
+            fuse(tower.vision.encoder.layers, tower.vision.config.hidden_act)
+        return tower
+
+    def _in_openvino(self, backbone: Backbone, blocks: Sequence[int]) -> Run:
         openvino = import_extra("openvino", "openvino")
         options = {
             "INFERENCE_PRECISION_HINT": "f32" if self.dtype == torch.float32 else "bf16",

@@ -6,11 +6,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image
 from tiny import CLASSES, ROOT, picture, rows, write_folder
 
 from peft_empl import PromptClassifier, fit
 from peft_empl.backbones import backbone_of, engines
+from peft_empl.backbones.fused import PackedLinear, fuse
 from peft_empl.cache import cache_size
 
 IMAGES = [picture(name, 99) for name in CLASSES]
@@ -29,6 +31,22 @@ def test_the_tower_gives_the_stock_features(base, blocks):
     stock = model.get_image_features(pixels, output_hidden_states=True)
     means = [F.layer_norm(stock.hidden_states[block], (32,)).mean(1) for block in blocks]
     torch.testing.assert_close(backbone_of(model).tower(blocks)(pixels), torch.cat([stock.pooler_output, *means], 1))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("with_lora", [False, True])
+@torch.no_grad()
+def test_fused_layers_give_the_stock_features_and_leave_the_model_alone(base, with_lora):
+    model, pixels = base.model(), base.inputs()["pixel_values"]
+    if with_lora:
+        inject_adapter_in_model(LoraConfig(target_modules=["fc1"], init_lora_weights=False), model)
+    stock = model.get_image_features(pixels).pooler_output
+    tower = backbone_of(model).tower(()).converted(torch.float32)
+    fuse(tower.vision.encoder.layers, tower.vision.config.hidden_act)
+    assert isinstance(tower.vision.encoder.layers[0].mlp.fc2, PackedLinear)
+    torch.testing.assert_close(tower(pixels), stock)
+    assert not any(isinstance(module, PackedLinear) for module in model.modules())
+    assert torch.equal(model.get_image_features(pixels).pooler_output, stock)
 
 
 @pytest.mark.usefixtures("_with_units")
@@ -67,7 +85,7 @@ def test_the_copy_follows_the_models_weights(clip):
     torch.testing.assert_close(classifier.embed(IMAGES), -before)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("float32", (400, 300)), ("bfloat16", (50, 38))])
+@pytest.mark.parametrize(("dtype", "size"), [("float32", (400, 300)), ("bfloat16", (100, 75))])
 def test_only_half_precision_decodes_a_jpeg_smaller(clip, tmp_path, monkeypatch, dtype, size):
     Image.new("RGB", (400, 300)).save(tmp_path / "a.jpg")
     decoded = []
