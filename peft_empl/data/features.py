@@ -26,8 +26,9 @@ WORKERS = min(os.cpu_count() or 1, 8)
 
 # Part of the cache key: raise it whenever `open_image` starts to return other pixels.
 DECODING_VERSION = "2"
-# In half precision, a large JPEG is decoded at no less than this many times the model's size.
-DECODING_MARGIN = 1.5
+# In half precision, a large JPEG is decoded at no less than this many times the model's size. At 1.5 times, the
+# cosine with the exact feature fell to 0.992.
+DECODING_MARGIN = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +99,7 @@ class ImageEncoder:
     def pixels(self, image: ImageSource) -> Tensor:
         enough = None
         if self.engine and self.engine.dtype != torch.float32:
-            enough = round(DECODING_MARGIN * self.backbone.model.config.vision_config.image_size)
+            enough = DECODING_MARGIN * self.backbone.model.config.vision_config.image_size
         return self.image_processor(images=[open_image(image, enough)], return_tensors="pt")["pixel_values"][0]
 
     @torch.no_grad()
@@ -209,6 +210,6 @@ class ImageEncoder:
             tower,
             str(self.layers.blocks),
             # Engines share no entries, or a result would depend on which had run first.
-            self.engine.name if self.engine else "",
+            f"{self.engine.name} {DECODING_MARGIN}" if self.engine else "",
         ]
         return TensorCache("images", digest(pieces))
