@@ -7,7 +7,8 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -65,6 +66,17 @@ def read(path: str, config: dict[str, Any]) -> np.ndarray:
     return preprocess(as_displayed(image, content), config)
 
 
+def read_batches(paths: Sequence[str], config: dict[str, Any]) -> Iterator[list[tuple[str, Future[np.ndarray]]]]:
+    """Threads read the next batch while the caller runs the graph on this one."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, BATCH_SIZE)) as pool:
+        ready: list[tuple[str, Future[np.ndarray]]] = []
+        for start in range(0, len(paths) + BATCH_SIZE, BATCH_SIZE):
+            ahead = [(path, pool.submit(read, path, config)) for path in paths[start : start + BATCH_SIZE]]
+            if ready:
+                yield ready
+            ready = ahead
+
+
 def label_of(labels: Sequence[str], probabilities: np.ndarray, none: bool = False) -> str:
     ranked = np.argsort(-probabilities, kind="stable")
     chosen = ranked[probabilities[ranked] >= 0.5] if MULTI_LABEL else ranked[: 0 if none else 1]
@@ -85,11 +97,11 @@ def main(paths: Sequence[str]) -> int:
         import_module("pillow_heif").register_heif_opener()
     labels, config = (json.loads((HERE / name).read_bytes()) for name in ("labels.json", "preprocessor_config.json"))
     run, failed = load(HERE / "model.onnx", INT8), False
-    for start in range(0, len(paths), BATCH_SIZE):
+    for reads in read_batches(paths, config):
         batch = []
-        for path in paths[start : start + BATCH_SIZE]:
+        for path, reading in reads:
             try:
-                batch.append((path, read(path, config)))
+                batch.append((path, reading.result()))
             except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
                 cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
                 print(shown(f"error: cannot read {path}: {cause}"), file=sys.stderr)
