@@ -20,14 +20,15 @@ from PIL import Image
 from runner import Runner, flags, print_by_set
 
 from peft_empl import PromptClassifier
-from peft_empl.backbones.engines import has_bfloat16_units, import_extra
+from peft_empl.backbones.engines import Engine, has_bfloat16_units, import_extra
 from peft_empl.data.images import open_image
 from peft_empl.export import script
 from peft_empl.export.exporting import CALIBRATION_IMAGES, Export
 from peft_empl.hub.files import write_together
 
 FILES, BATCH, ROUNDS = 16, 8, 3
-PATHS = {"`--dtype float32`": {"dtype": "float32"}, "the default": {}, "`--backend openvino`": {"backend": "openvino"}}
+EXACT = "`--dtype float32`"
+PATHS = {EXACT: {"dtype": "float32"}, "the default": {}, "`--backend openvino`": {"backend": "openvino"}}
 STOCK_TOWER = """
 import sys, peft, torch, transformers, PIL.Image
 config = transformers.AutoConfig.from_pretrained(sys.argv[1])
@@ -71,8 +72,8 @@ def run_export(folder, int8):
 
     def on_files(files):
         script.INT8 = int8
-        batches = (files[start : start + BATCH] for start in range(0, len(files), BATCH))
-        return np.concatenate([run(np.stack([script.read(file, config) for file in batch]))[0] for batch in batches])
+        batches = script.read_batches(files, config)
+        return np.concatenate([run(np.stack([reading.result() for _, reading in batch]))[0] for batch in batches])
 
     return on_files
 
@@ -104,7 +105,7 @@ def bare_engines(pixels):
         engines[f"{name}, our int8 graph"] = lambda batch, run=run: run(batch.numpy())
     if has_bfloat16_units(device := tower.device):
         half = type(tower).from_pretrained(args.model, dtype=torch.bfloat16).to(device)
-        ours = runner.classifier(None).adapter.backbone.tower(()).converted(torch.bfloat16)
+        ours = Engine("torch", torch.bfloat16).runner(runner.classifier(None).adapter.backbone, ())
         engines["torch, stock, bfloat16"] = lambda batch: half(batch.to(device, torch.bfloat16)).pooler_output.cpu()
         engines["torch, our tower, bfloat16"] = lambda batch: ours(batch).cpu()
     if find_spec("open_clip"):
@@ -137,7 +138,7 @@ def speed(scratch):
             times[name, kind].append(time.perf_counter() - start)
 
     print("| path | " + " | ".join(sizes) + " | lowest cosine |\n" + "| --- " * 4 + "|")
-    exact = opened("`--dtype float32`").embed(files)
+    exact = opened(EXACT).embed(files)
     for name in works | bare:
         rates = {kind: len(images) / min(times[name, kind]) for kind in (0, 1) if (name, kind) in times}
         if name == "the stock float32 tower":
@@ -172,28 +173,42 @@ def start_up(scratch):
         print(f"| {name} | {wall:.2f} | {cpu:.2f} |", flush=True)
 
 
-def accuracy(_):
+def logits_by_path(name, test, paths):
+    features = {path: opened(path).encoder.encode_cached(test.images, False).features for path in paths}
+    return {path: runner.classifier(adapter_of(name)).logits(one, test.classes) for path, one in features.items()}
+
+
+def print_accuracy(logits_of):
     """Of an adapter that was made in float32."""
 
     def of_set(name, test):
-        saved, exact = adapter_of(name), opened("`--dtype float32`").encoder
-        paths = list(PATHS) if has_bfloat16_units(runner.base.device) else ["`--dtype float32`"]  # else all are that
-        features = {path: opened(path).encoder.encode_cached(test.images, False).features for path in paths}
-        logits = {path: runner.classifier(saved).logits(one, test.classes) for path, one in features.items()}
-        for runtime, run in int8_runtimes(name).items():
-            rows = [run(torch.stack(batch).numpy())[0] for batch in exact.batches_of(exact.pixels, test.images)]
-            columns = list(map(saved.classes.index, test.classes))
-            logits[f"`export --int8` in {runtime}"] = torch.tensor(np.concatenate(rows))[:, columns]
+        logits = logits_by_path(name, test, [EXACT]) | logits_of(name, test)
         answers = {path: one.argmax(1) for path, one in logits.items()}
         return {
-            path: [(one == other).double().mean().item() for other in (test.labels, answers["`--dtype float32`"])]
+            path: [(one == other).double().mean().item() for other in (test.labels, answers[EXACT])]
             for path, one in answers.items()
         }
 
     print_by_set("path", ["accuracy", "as float32"], {name: [of_set(name, test)] for name, (_, test) in suite.items()})
 
 
-BENCHMARKS = {work.__name__: work for work in (speed, start_up, accuracy)}
+def accuracy(_):
+    print_accuracy(lambda name, test: logits_by_path(name, test, PATHS))
+
+
+def int8_accuracy(_):
+    def by_runtime(name, test):
+        exact, columns = opened(EXACT).encoder, list(map(adapter_of(name).classes.index, test.classes))
+        logits = {}
+        for runtime, run in int8_runtimes(name).items():
+            rows = [run(torch.stack(batch).numpy())[0] for batch in exact.batches_of(exact.pixels, test.images)]
+            logits[f"`export --int8` in {runtime}"] = torch.tensor(np.concatenate(rows))[:, columns]
+        return logits
+
+    print_accuracy(by_runtime)
+
+
+BENCHMARKS = {work.__name__: work for work in (speed, start_up, accuracy, int8_accuracy)}
 
 parser = flags(__doc__, suite=True)
 parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
