@@ -112,7 +112,7 @@ def test_none_of_these_raises_about_one_false_alarm_in_eight():
     recipe = fit_head(features, labels, texts(CENTRES[:3]), POOLED, ()).recipe
     head = build_head("abc", texts(CENTRES[:3]), Knowledge(measure([(features, labels)], 3), POOLED, recipe), range(3))
     none = head.fits_none(queries, head(queries)).double()
-    assert 0.07 < none[kinds < 3].mean() < 0.17
+    assert 0.07 < none[kinds < 3].mean() < 0.15
     assert none[kinds >= 3].mean() > 0.95
 
 
