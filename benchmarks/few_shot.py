@@ -14,7 +14,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import normalize
 
 from peft_empl.evaluation.metrics import Classification
-from peft_empl.hub.saved import SavedAdapter
+from peft_empl.tuner.saved import SavedAdapter
 
 ZERO_SHOT, PROBE, NO_STEPS, DEFAULT = "zero-shot", "logistic regression", "`--max_steps 0`", "the default"
 

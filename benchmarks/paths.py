@@ -20,11 +20,11 @@ from PIL import Image
 from runner import Runner, flags, print_by_set
 
 from peft_empl import PromptClassifier
+from peft_empl.adapter.files import write_together
 from peft_empl.backbones.engines import Engine, has_bfloat16_units, import_extra
 from peft_empl.data.images import open_image
 from peft_empl.export import script
 from peft_empl.export.exporting import CALIBRATION_IMAGES, Export
-from peft_empl.hub.files import write_together
 
 FILES, BATCH, ROUNDS = 16, 8, 3
 EXACT = "`--dtype float32`"

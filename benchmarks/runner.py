@@ -16,15 +16,15 @@ from peft import get_peft_model
 from torch import Tensor
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
+from peft_empl.adapter.learning import add_images, add_names
+from peft_empl.adapter.naming import class_names
 from peft_empl.backbones.loading import DEFAULT_MODEL, load_base_model
 from peft_empl.cache import digest
 from peft_empl.data.features import FeatureSet
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.splits import ReadOptions, load_splits, pick_split
 from peft_empl.evaluation.metrics import Classification
-from peft_empl.hub.saved import SavedAdapter
-from peft_empl.methods.learning import add_images, add_names
-from peft_empl.methods.names import class_names
+from peft_empl.tuner.saved import SavedAdapter
 
 SUITE = ("eurosat", "dtd", "ucmerced", "gtsrb", "food101", "pets")
 

@@ -22,14 +22,14 @@ from peft import get_peft_model
 from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
-from peft_empl.adapter.live import active_adapter
+from peft_empl.adapter.learning import add_images
+from peft_empl.adapter.naming import class_names
+from peft_empl.adapter.pooling import set_pool
+from peft_empl.adapter.unseen import bundled_nouns
 from peft_empl.backbones.engines import bfloat16_pays
 from peft_empl.backbones.loading import DEFAULT_MODEL
 from peft_empl.data.images import content_key
-from peft_empl.methods.learning import add_images
-from peft_empl.methods.names import class_names
-from peft_empl.methods.pooling import set_pool
-from peft_empl.methods.unseen import bundled_nouns
+from peft_empl.tuner.live import active_adapter
 
 
 def tower(width, layers):

@@ -21,12 +21,12 @@ import transformers as tf
 from peft import get_peft_model
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
-from peft_empl.adapter.live import active_adapter
+from peft_empl.adapter.sampling import sampled_energy
 from peft_empl.backbones.engines import bfloat16_pays
 from peft_empl.backbones.loading import DEFAULT_MODEL, load_base_model, tokenize
 from peft_empl.data.labelled import LabelledImages
-from peft_empl.methods.sampling import sampled_energy
-from peft_empl.state.names import read_as_words
+from peft_empl.data.words import read_as_words
+from peft_empl.tuner.live import active_adapter
 
 
 def seconds(work):

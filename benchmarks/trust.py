@@ -15,8 +15,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
-from peft_empl.evaluation.checking import label_next, rank_suspects
 from peft_empl.evaluation.estimate import estimate, left_out_fit
+from peft_empl.review.checking import label_next, rank_suspects
 
 WRONG_SHARE, LOOKED_AT, ROUNDS = 0.1, 0.15, 3
 

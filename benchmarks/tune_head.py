@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from runner import DEFAULTS, Runner, flags, print_by_set
 
-from peft_empl.hub.saved import SavedAdapter
+from peft_empl.tuner.saved import SavedAdapter
 
 parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[1, 2, 4])

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from runner import Runner, flags, print_by_set
 
+from peft_empl.adapter.pooling import set_pool
 from peft_empl.data.features import FeatureSet
-from peft_empl.methods.pooling import set_pool
 
 LABELS = {"no labels": (0, 1), "4 shots of half": (4, 2), "2 shots of all": (2, 1)}
 KINDS = ("even", "skewed", "a third of the classes", "strangers")

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .adapter import EMPLConfig
-    from .composition import compose, edit
-    from .evaluation.checking import check
-    from .inference import PromptClassifier, sort_images
+    from .classifier import PromptClassifier, sort_images
+    from .review.checking import check
     from .training import EMPLTrainer, EMPLTrainingArguments, add, fit
+    from .training.composing import compose
+    from .training.editing import edit
+    from .tuner import EMPLConfig
 
 __all__ = [
     "EMPLConfig",
@@ -27,16 +28,16 @@ __all__ = [
 
 # Imported on first use: the libraries behind them take seconds to load.
 _HOMES = {
-    "EMPLConfig": "adapter",
+    "EMPLConfig": "tuner",
     "EMPLTrainer": "training",
     "EMPLTrainingArguments": "training",
-    "PromptClassifier": "inference",
+    "PromptClassifier": "classifier",
     "add": "training",
-    "compose": "composition",
-    "check": "evaluation.checking",
-    "edit": "composition",
+    "compose": "training.composing",
+    "check": "review.checking",
+    "edit": "training.editing",
     "fit": "training",
-    "sort_images": "inference",
+    "sort_images": "classifier",
 }
 
 
@@ -52,4 +53,4 @@ def __dir__() -> list[str]:
 
 # Registering imports PEFT and torch. The command line does that itself, once it has parsed its flags.
 if not sys.argv or Path(sys.argv[0]).stem != "peft-empl":
-    import_module(".adapter", __name__)
+    import_module(".tuner", __name__)

@@ -9,7 +9,7 @@ import torch
 from datasets import Dataset, Image
 from tiny import COLORS, ROOT, picture
 
-from peft_empl.state.names import read_as_words
+from peft_empl.data.words import read_as_words
 
 NAMES = list(COLORS)
 PROTOCOLS = {

@@ -9,8 +9,8 @@ import zipfile
 from tiny import ROOT
 
 LAYERS = [
-    *("cache", "messages", "bounds", "backbones", "objectives", "algebra", "heads", "state", "methods", "adapter"),
-    *("data", "hub", "inference", "evaluation", "training", "composition", "export", "cli"),
+    *("messages", "bounds", "numerics", "writing", "cache", "settings", "backbones", "data", "prompts", "losses"),
+    *("heads", "adapter", "tuner", "classifier", "evaluation", "review", "training", "export", "cli"),
 ]
 
 

@@ -16,7 +16,7 @@ from peft import get_peft_model
 from PIL.Image import fromarray
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments
-from peft_empl.methods.unseen import bundled_nouns
+from peft_empl.adapter.unseen import bundled_nouns
 
 ROOT = Path(__file__).parents[1]
 COLORS = {

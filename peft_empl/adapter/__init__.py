@@ -1,13 +1,1 @@
-"""What PEFT sees. Importing this package registers the method."""
-
-from peft import mapping
-
-from .config import EMPLConfig, EMPLType
-from .tuner import EMPLModel
-
-# `register_peft_method` accepts only the members of `PeftType`.
-mapping.PEFT_TYPE_TO_CONFIG_MAPPING[EMPLType.EMPL] = EMPLConfig
-mapping.PEFT_TYPE_TO_TUNER_MAPPING[EMPLType.EMPL] = EMPLModel
-mapping.PEFT_TYPE_TO_PREFIX_MAPPING[EMPLType.EMPL] = EMPLModel.prefix
-
-__all__ = ["EMPLConfig"]
+"""Parts and adapters: learning, composing, editing, and their files."""

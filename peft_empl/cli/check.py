@@ -20,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..evaluation.checking import check
+    from ..review.checking import check
 
     names = ("model", "unlabelled", "report", "device", "dtype", "backend", *DATA_FLAGS)
     findings = check(args.dataset, **{name: getattr(args, name) for name in names})

@@ -70,7 +70,7 @@ def read_options(args: argparse.Namespace) -> Any:
 
 
 def scoring_of(args: argparse.Namespace) -> Any:
-    from ..methods.prediction import Scoring
+    from ..adapter.prediction import Scoring
 
     return Scoring(args.prompt_only, args.samples, args.view)
 
@@ -82,7 +82,7 @@ def warn_of_ignored(args: argparse.Namespace, names: Sequence[str], reason: str)
 
 
 def open_classifier(args: argparse.Namespace) -> Any:
-    from ..inference import PromptClassifier
+    from ..classifier import PromptClassifier
 
     return PromptClassifier.from_pretrained(
         args.adapter, args.device, args.dtype, base_model=args.base_model, backend=args.backend
@@ -90,7 +90,7 @@ def open_classifier(args: argparse.Namespace) -> Any:
 
 
 def check_destination(args: argparse.Namespace) -> None:
-    from ..hub.files import check_can_push, check_writable
+    from ..adapter.files import check_can_push, check_writable
 
     check_writable(args.output_dir)
     if args.push_to_hub:

@@ -40,8 +40,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..composition import compose
     from ..data.sources import read_training_rows
+    from ..training.composing import compose
 
     check_destination(args)
     if args.weights and "auto" in args.weights and len(args.weights) > 1:

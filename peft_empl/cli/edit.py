@@ -23,8 +23,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..composition import edit
     from ..messages import counted, some
+    from ..training.editing import edit
 
     check_destination(args)
     if len(rename := dict(args.rename)) < len(args.rename):

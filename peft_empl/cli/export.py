@@ -20,10 +20,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..adapter.files import readme_in, upload, write_together
+    from ..classifier import PromptClassifier
     from ..data.unlabelled import read_any_images
     from ..export.exporting import Export, check_free
-    from ..hub.files import readme_in, upload, write_together
-    from ..inference import PromptClassifier
 
     check_destination(args)
     check_free(folder := Path(args.output_dir).expanduser())

@@ -12,9 +12,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..hub.card import settings_of
-    from ..hub.saved import SavedAdapter
-    from ..inference.inspecting import nearest_words
+    from ..adapter.card import settings_of
+    from ..classifier.inspecting import nearest_words
+    from ..tuner.saved import SavedAdapter
 
     saved = SavedAdapter.load(args.adapter)
     state = saved.state

@@ -26,9 +26,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm.auto import tqdm
 
-    from ..inference.files import Request, expand, open_for, predict_files
-    from ..inference.processes import Processes
-    from ..inference.sorting import labels_of
+    from ..classifier.files import Request, expand, open_for, predict_files
+    from ..classifier.processes import Processes
+    from ..classifier.sorting import labels_of
 
     request = Request(
         args.classes, scoring_of(args), args.allow_none, args.top_k, args.min_score, args.output, args.sort_into
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _line(answer: dict[str, Any], top_k: int | None) -> str:
-    from ..inference.sorting import ranked
+    from ..classifier.sorting import ranked
 
     scores, label = answer["scores"], answer["label"]
     names = [name for name, _ in ranked(answer)[:top_k]] if top_k else answer.get("labels", [label])

@@ -68,7 +68,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..composition.composing import compose, source_of
+    from ..training.composing import compose, source_of
     from ..training.job import Job, Options
 
     check_destination(args)

@@ -15,8 +15,8 @@ from tqdm.auto import tqdm
 from ..backbones import Backbone
 from ..backbones.engines import Engine
 from ..backbones.identity import fingerprint
+from ..backbones.layers import Layers
 from ..cache import TensorCache, digest
-from ..heads.layers import Layers
 from .images import ImageSource, UnreadableImageError, content_key, each_image, open_image
 
 Item = TypeVar("Item")

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ..cache import digest
 from ..messages import counted, some
-from ..state.names import read_as_words
 from .columns import FEATURE_COLUMN, image_column_of, label_columns_of
 from .features import FeatureSet, ImageEncoder, id_of
 from .images import ImageSource, path_of
 from .labels import read_labels, same_label
 from .splits import ReadOptions, as_dataset
+from .words import read_as_words
 
 
 @dataclass(frozen=True)

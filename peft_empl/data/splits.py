@@ -12,11 +12,11 @@ import datasets
 from datasets import Dataset, Features, Value
 
 from ..messages import some
-from ..state.names import read_as_words
 from .columns import holds_paths, image_column_of, plain
 from .files import entries, find_images, is_archive, is_image_name, scratch_folder, unpack, walk, warn_of_unused
 from .paths import with_files
 from .tables import TABLE_SUFFIXES, read_tables
+from .words import read_as_words
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training", "trainset"], "train"),

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..adapter.model import Adapter
+from ..adapter.sampling import chain_over, sampling_state
 from ..backbones import TokenIds
-from ..methods.prompts import Adapter
-from ..methods.sampling import chain_over, sampling_state
-from ..objectives.learners import unit
+from ..numerics import unit
 
 FITTING_STEPS = 15
 FITTING_RATE = 0.01

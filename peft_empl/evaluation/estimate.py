@@ -3,13 +3,13 @@
 import warnings
 from typing import Any
 
+from ..adapter.card import Result
+from ..adapter.learning import fit_on
+from ..adapter.naming import class_names
+from ..classifier import PromptClassifier
 from ..data.features import FeatureSet
 from ..heads.fitting import Fit
-from ..hub.card import Result
-from ..inference import PromptClassifier
 from ..messages import some
-from ..methods.learning import fit_on
-from ..methods.names import class_names
 from .intervals import wilson
 
 

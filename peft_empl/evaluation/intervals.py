@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..hub.card import Figure
+from ..adapter.card import Figure
 
 Z = 1.96
 FOLDS, T_OF_TEN_FOLDS = 10, 2.26

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..adapter.card import METRIC_TITLES, Figure, Result
+from ..adapter.naming import class_names
+from ..classifier import PromptClassifier
 from ..data.features import FeatureSet
-from ..hub.card import METRIC_TITLES, Figure, Result
-from ..inference import PromptClassifier
-from ..methods.names import class_names
-from ..objectives.learners import unit
-from ..state.names import ClassList
+from ..numerics import unit
+from ..prompts.names import ClassList
 from .intervals import jackknife, wilson
 from .metrics import Classification, MultiLabel, multi_label_metrics
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from ..adapter.card import Result
+from ..adapter.naming import class_names
+from ..adapter.prediction import Scoring
+from ..adapter.views import pair_name
+from ..classifier import PromptClassifier
 from ..data.columns import plain
 from ..data.labelled import LabelledImages
 from ..data.sources import describe, read_test_rows
 from ..data.splits import ReadOptions, load_splits
-from ..hub.card import Result
-from ..inference import PromptClassifier
 from ..messages import some
-from ..methods.names import class_names
-from ..methods.prediction import Scoring
-from ..state.views import pair_name
 from .report import score, unseen_rows, with_rivals
 
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from huggingface_hub import ModelCardData
 
+from ..adapter.card import EXPORT_CARD, LISTED_CLASSES, card_file, is_on_hub, template
 from ..backbones.engines import import_extra
+from ..classifier import PromptClassifier
 from ..data.images import ImageSource
-from ..hub.card import EXPORT_CARD, LISTED_CLASSES, card_file, is_on_hub, template
-from ..inference import PromptClassifier
 from ..messages import counted
 from . import script
 from .graph import Graph

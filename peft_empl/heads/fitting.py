@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..algebra.statistics import measure
 from ..backbones import TokenIds
+from ..backbones.layers import Layers
 from .copies import copy_groups
 from .head import Knowledge, NameFeatures
-from .layers import Layers
 from .left_out import left_out_outputs
 from .recipe import Novelty, Recipe, harmonic_mean
+from .statistics import measure
 
 USUAL_PROMPT_WEIGHT, PROMPT_WEIGHTS, STATISTICS_WEIGHTS = 0.7, (0.02, 1.6), (2.0, 32.0)
 #: How firmly the logarithm of each weight is held to its usual value, beside the summed cross-entropy.

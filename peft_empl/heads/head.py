@@ -7,11 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from ..algebra.regression import regress
-from ..algebra.statistics import ClassStatistics
-from ..objectives.learners import precise, unit
-from .layers import Layers
+from ..backbones.layers import Layers
+from ..numerics import precise, unit
 from .recipe import Recipe
+from .regression import regress
+from .statistics import ClassStatistics
 
 
 @dataclass(frozen=True, eq=False)

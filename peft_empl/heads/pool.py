@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..algebra.statistics import ClassStatistics
-from .layers import Layers
+from ..backbones.layers import Layers
 from .left_out import LeftOut
+from .statistics import ClassStatistics
 
 ROUNDS, BALANCING_STEPS = 10, 10
 FIRST_WEIGHT, OUTPUT_WEIGHT = 0.55, 9.0

@@ -5,16 +5,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..adapter.live import snapshot
+from ..adapter.learning import add_images, add_names
+from ..adapter.naming import class_names
+from ..adapter.pooling import check_can_pool, set_pool
+from ..adapter.prediction import Scoring
+from ..classifier import PromptClassifier
 from ..data.sources import describe, read_training_rows
 from ..data.splits import ReadOptions
 from ..data.unlabelled import encode_pool, read_pool
-from ..hub.saved import SavedAdapter
-from ..inference import PromptClassifier
-from ..methods.learning import add_images, add_names
-from ..methods.names import class_names
-from ..methods.pooling import check_can_pool, set_pool
-from ..methods.prediction import Scoring
+from ..tuner.live import snapshot
+from ..tuner.saved import SavedAdapter
 
 
 def add(

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from ..adapter import EMPLConfig
+from ..tuner import EMPLConfig
 
 #: The recipe from `FULL_SHOTS` images a class upward.
 FULL_SHOTS, FULL_STEPS, FULL_LEARNING_RATE = 16, 30, 0.05

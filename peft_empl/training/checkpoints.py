@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from ..adapter.state import AdapterState
 from ..cache import digest
 from ..data.features import FeatureSet
-from ..hub.saved import SavedAdapter
-from ..state.state import AdapterState
+from ..tuner.saved import SavedAdapter
 
 #: The Trainer writes this last.
 LAST_FILE = "trainer_state.json"

@@ -5,8 +5,8 @@ from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from ..adapter.layer import EMPLLayer
-from ..methods.prompts import Adapter
+from ..adapter.model import Adapter
+from ..tuner.layer import EMPLLayer
 
 OWN_LOSS, OWN_BATCHES = "the adapter's learner has its own loss", "the steps run on cached image features"
 IGNORED = {

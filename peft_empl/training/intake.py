@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from sklearn.metrics import precision_recall_curve
 
+from ..adapter.learning import Intake, add_classes, add_images, drop_statistics
+from ..adapter.model import Adapter
+from ..adapter.naming import class_names
+from ..adapter.prediction import check_distinct
+from ..adapter.unseen import sampling_names
+from ..classifier import PromptClassifier
 from ..data.features import FeatureSet
-from ..inference import PromptClassifier
-from ..methods.learning import Intake, add_classes, add_images, drop_statistics
-from ..methods.names import class_names
-from ..methods.prediction import check_distinct
-from ..methods.prompts import Adapter
-from ..methods.unseen import sampling_names
-from ..state.names import are_codes
+from ..prompts.names import are_codes
 
 THRESHOLD_IMAGES = 4096
 

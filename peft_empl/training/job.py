@@ -11,18 +11,18 @@ from accelerate.utils import patch_environment
 from peft import get_peft_model
 from transformers import set_seed
 
-from ..adapter import EMPLConfig
+from ..adapter.card import METRIC_TITLES, Result, with_interval
+from ..adapter.pooling import set_pool
 from ..backbones.loading import DEFAULT_MODEL, load_base_model, pick_device
+from ..classifier import PromptClassifier
 from ..data.sources import read_training_data
 from ..data.splits import ReadOptions
 from ..data.unlabelled import encode_pool, read_pool
 from ..evaluation.estimate import estimate, left_out_fit
 from ..evaluation.report import score
-from ..hub.card import METRIC_TITLES, Result, with_interval
-from ..hub.saved import SavedAdapter
-from ..inference import PromptClassifier
-from ..methods.pooling import set_pool
-from ..state.settings import SETTING_NAMES
+from ..settings import SETTING_NAMES
+from ..tuner import EMPLConfig
+from ..tuner.saved import SavedAdapter
 from .arguments import EMPLTrainingArguments
 from .checkpoints import to_resume
 from .habits import card_metadata

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
-from ..methods.prompts import Adapter, TextPass, run_here
+from ..adapter.model import Adapter, TextPass, run_here
 
 
 class FeatureBatches(torch.utils.data.Dataset):

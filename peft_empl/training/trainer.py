@@ -9,21 +9,21 @@ from torch import Tensor
 from transformers import AutoProcessor, EvalPrediction, PrinterCallback, ProgressCallback, Trainer, set_seed
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 
-from ..adapter.live import active_adapter, snapshot
+from ..adapter.card import Card, Result
+from ..adapter.files import check_can_push, check_writable
+from ..adapter.learning import Intake
+from ..adapter.naming import class_names
 from ..backbones.engines import bfloat16_pays
 from ..cache import digest
+from ..classifier import PromptClassifier
 from ..data.features import FeatureSet
 from ..data.labelled import LabelledImages
 from ..data.splits import ReadOptions
 from ..data.unlabelled import images_of, lacks_labels
 from ..evaluation.report import Scores, score, unseen_rows, with_rivals
-from ..hub.card import Card, Result
-from ..hub.files import check_can_push, check_writable
-from ..hub.saved import SavedAdapter
-from ..inference import PromptClassifier
-from ..methods.learning import Intake
-from ..methods.names import class_names
-from ..objectives.learners import ranking_loss
+from ..losses.learners import ranking_loss
+from ..tuner.live import active_adapter, snapshot
+from ..tuner.saved import SavedAdapter
 from . import checkpoints
 from .arguments import EMPLTrainingArguments
 from .habits import card_metadata, warn_of_ignored

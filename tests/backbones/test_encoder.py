@@ -11,8 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from peft_empl.adapter.live import active_adapter
 from peft_empl.backbones import encoder
+from peft_empl.tuner.live import active_adapter
 
 
 def stock_features(base, stock, names, context, position):

@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 from tiny import CLASSES, TOWER, picture, write_folder
 
-from peft_empl.hub.saved import SavedAdapter
+from peft_empl.tuner.saved import SavedAdapter
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from sklearn.linear_model import Ridge
 
-from peft_empl.algebra.statistics import measure
+from peft_empl.backbones.layers import POOLED, Layers
 from peft_empl.heads.copies import copy_groups
 from peft_empl.heads.fitting import PRIOR, fit_head, usual_recipe
 from peft_empl.heads.head import Knowledge, NameFeatures, build_head
-from peft_empl.heads.layers import POOLED, Layers
 from peft_empl.heads.left_out import LeftOut
 from peft_empl.heads.recipe import format_1_recipe, mean_recipe
+from peft_empl.heads.statistics import measure
 
 SIZE, SCALE = 16, 20.0
 CENTRES = F.normalize(torch.randn(6, SIZE, generator=torch.Generator().manual_seed(0)).double())

@@ -12,7 +12,7 @@ from tiny import CLASSES, context_of, picture, rows
 from transformers import HfArgumentParser
 
 from peft_empl import EMPLTrainer, EMPLTrainingArguments
-from peft_empl.hub.saved import SavedAdapter
+from peft_empl.tuner.saved import SavedAdapter
 
 CHECKPOINTS = {"save_strategy": "steps", "save_steps": 1}
 

@@ -6,9 +6,9 @@ from tiny import CLASSES, context_of, launch_two, picture, rows, write_folder
 from transformers import TrainerCallback
 
 from peft_empl import PromptClassifier
+from peft_empl.adapter.unseen import draw_unseen
 from peft_empl.data.labelled import LabelledImages
-from peft_empl.hub.saved import SavedAdapter
-from peft_empl.methods.unseen import draw_unseen
+from peft_empl.tuner.saved import SavedAdapter
 
 
 def context_in(folder):

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from tiny import CLASSES, picture, rows, write_folder
 
 from peft_empl import PromptClassifier, add, compose, edit, fit
-from peft_empl.heads.layers import POOLED
+from peft_empl.backbones.layers import POOLED
 from peft_empl.heads.pool import soft_labels
 
 IMAGES = [picture(name, 99) for name in CLASSES]

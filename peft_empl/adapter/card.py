@@ -1,0 +1,138 @@
+"""The model card. Class names and other users' text stay text in its YAML, Markdown and code."""
+
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from huggingface_hub import EvalResult, ModelCardData
+
+from ..messages import printable
+from .state import AdapterState
+
+TASK = "zero-shot-image-classification"
+LISTED_CLASSES = 100
+METRIC_TITLES = {"accuracy": "Accuracy", "map": "mAP", "f1_at_3": "F1 at 3"}
+#: Every card of every release has a line that begins with one of these, and then its other name.
+ADAPTER_CARD, EXPORT_CARD = ("A prompt adapter", "ADAPTER_CARD.md"), ("An ONNX classifier", "EXPORT_CARD.md")
+
+
+class Figure(NamedTuple):
+    """From 0 to 1, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Result(NamedTuple):
+    """Measured on rows that training did not see."""
+
+    dataset: str
+    #: None for an estimate from left-out training images.
+    split: str | None
+    metric: str
+    images: int
+    figure: Figure
+    zero_shot: Figure
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a card says beyond the adapter's state."""
+
+    results: Sequence[Result] = ()
+    #: For its YAML header, such as `license`.
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def render(self, name: str, state: AdapterState) -> str:
+        base_model, tests = state.origin.base_model_name_or_path, [result for result in self.results if result.split]
+        metadata = dict(self.metadata)
+        data = ModelCardData(
+            library_name="peft",
+            base_model=base_model if is_on_hub(base_model) else None,  # the Hub refuses a folder here
+            pipeline_tag=TASK,
+            tags=["peft-empl", "prompt-tuning", *metadata.pop("tags", [])],
+            model_name=printable(name) if tests else None,
+            eval_results=[_for_the_index(result) for result in tests] or None,
+            **metadata,
+        )
+        return template("peft_empl.adapter").render(
+            header=data.to_yaml(),
+            name=name,
+            state=state,
+            views={view: classes.names for view, classes in state.views.items()},
+            without_images={view: int((state.counts(view) == 0).sum()) for view in state.recipes},
+            listed=LISTED_CLASSES,
+            counts=[
+                round(count) for part in state.parts if not part.is_pool for count in part.counts.tolist() if count
+            ],
+            settings={**settings_of(state), **state.history},
+            results=self.results,
+            titles=METRIC_TITLES,
+        )
+
+
+def template(package: str) -> jinja2.Template:
+    """The `card.md.jinja` of a package."""
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"text": _markdown_text, "python": _python_text, "percent": with_interval}
+    return environment.from_string(files(package).joinpath("card.md.jinja").read_text(encoding="utf-8"))
+
+
+def settings_of(state: AdapterState) -> dict[str, Any]:
+    """The settings that are in use."""
+    settings = state.settings
+    shown = asdict(settings) | {"multi_label": state.multi_label, "label_threshold": state.label_threshold}
+    off = {
+        ("chain_", "energy_", "second_order"): not (settings.empl_weight and settings.num_unseen),
+        ("regularizer_",): settings.regularizer is None,
+        ("excluded_words",): True,
+    }
+    return {
+        name: value
+        for name, value in shown.items()
+        if value is not None and not any(off[start] for start in off if name.startswith(start))
+    }
+
+
+def card_file(readme: bytes | None, kind: tuple[str, str] = ADAPTER_CARD) -> str:
+    """The card's name, in a place that has this README."""
+    (opening, other_name), text = kind, (readme or b"").decode(errors="replace")
+    if not text.strip() or re.search(rf"^{opening} for .*, made with peft-empl\. It classifies", text, re.MULTILINE):
+        return "README.md"
+    warnings.warn(f"The README.md there is not one of our cards, so the card is {other_name}.", stacklevel=2)
+    return other_name
+
+
+def is_on_hub(model: str | None) -> bool:
+    return bool(model and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not Path(model).exists())
+
+
+def with_interval(figure: Figure) -> str:
+    return f"{100 * figure.value:.1f}% ({100 * figure.low:.0f} to {100 * figure.high:.0f})"
+
+
+def _for_the_index(result: Result) -> EvalResult:
+    return EvalResult(
+        task_type=TASK,
+        dataset_type=re.sub(r"[^\w./-]", "-", result.dataset, flags=re.ASCII),
+        dataset_name=printable(result.dataset),
+        dataset_split=result.split,
+        metric_type=result.metric,
+        metric_value=round(result.figure.value, 4),
+    )
+
+
+def _markdown_text(value: object) -> str:
+    text = printable(" ".join(str(value).split()))
+    return re.sub(r"([\\`*\[\]<>|~&#$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
+
+
+def _python_text(text: str) -> str:
+    return printable(json.dumps(text, ensure_ascii=False))

@@ -1,1 +1,0 @@
-"""What makes adapters combine, as functions of tensors."""

@@ -1,0 +1,168 @@
+"""Predictions for files and folders, as `peft-empl predict` reports them."""
+
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..adapter.files import check_writable
+from ..adapter.prediction import Scoring
+from ..backbones.encoder import NoTextTowerError
+from ..data.images import UnreadableImageError, images_in
+from ..tuner.saved import load_unless_base_model
+from .classifier import PromptClassifier
+from .processes import Processes
+from .sorting import NONE_OF_THESE, UNSURE, AnswerTable, Folders
+
+#: From this many files on, the cache is worth the time that it takes to hash the vision tower.
+MANY_FILES = 32
+SECONDS_BEFORE_PROGRESS = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags of `predict`."""
+
+    classes: Sequence[str] | None
+    scoring: Scoring
+    allow_none: bool
+    top_k: int | None
+    min_score: float | None
+    output: str | os.PathLike[str] | None
+    sort_into: str | os.PathLike[str] | None
+
+    def __post_init__(self) -> None:
+        if self.top_k is not None and self.top_k < 1:
+            raise ValueError(f"`top_k` must be 1 or more, not {self.top_k}.")
+        if self.min_score is not None and not 0 <= self.min_score <= 1:
+            raise ValueError(f"`min_score` must be from 0 to 1, not {self.min_score}.")
+        if self.output is not None:
+            if Path(self.output).suffix.lower() != ".csv":
+                raise ValueError(f"`output` is written as CSV, so {os.fspath(self.output)!r} must end in .csv.")
+            check_writable(Path(self.output).parent)
+        if self.sort_into is not None:
+            check_writable(self.sort_into)
+
+    @property
+    def is_kept(self) -> bool:
+        return self.output is not None or self.sort_into is not None
+
+
+def sort_images(
+    classifier: PromptClassifier,
+    images: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    sort_into: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    classes: Sequence[str] | None = None,
+    top_k: int | None = None,
+    min_score: float | None = None,
+    allow_none: bool = False,
+    prompt_only: bool = False,
+    samples: int | None = None,
+    view: str | None = None,
+) -> list[dict[str, Any]]:
+    """Classify files and folders as `peft-empl predict` does, and return what its `--json` prints.
+
+    sort_images(classifier, "dump", sort_into="sorted", output="answers.csv", min_score=0.7)
+    """
+    request = Request(classes, Scoring(prompt_only, samples, view), allow_none, top_k, min_score, output, sort_into)
+    paths, answers = [images] if isinstance(images, str | os.PathLike) else images, []
+    for answer in predict_files(classifier, expand([os.path.expanduser(path) for path in paths]), request):
+        if isinstance(answer, dict):
+            answers.append(answer)
+        else:
+            warnings.warn(str(answer), stacklevel=2)
+    return answers
+
+
+def open_for(request: Request, source: str, device: Any, dtype: Any, base_model: Any, backend: Any) -> PromptClassifier:
+    """Without the text tower, if the cache holds every text feature that the request needs."""
+    if (saved := load_unless_base_model(source)) is not None:
+        with suppress(NoTextTowerError):
+            classifier = PromptClassifier.of_saved(saved, device, dtype, base_model, backend, text_layers=False)
+            _heads(classifier, request)
+            return classifier
+    return PromptClassifier.from_pretrained(saved or source, device, dtype, base_model=base_model, backend=backend)
+
+
+def expand(paths: Sequence[str]) -> list[str]:
+    """The paths in the order given, each folder replaced by its images."""
+    files: list[str] = []
+    for path in paths:
+        files += map(str, images_in(Path(path))) if Path(path).is_dir() else [path]
+    if files and not any(Path(file).exists() for file in files):
+        raise FileNotFoundError(f"There is no file or folder {files[0]!r}.")
+    return files
+
+
+def predict_files(
+    classifier: PromptClassifier, files: Sequence[str], request: Request, processes: Processes | None = None
+) -> Iterator[dict[str, Any] | UnreadableImageError]:
+    """An answer for each image, or the reason why it cannot be read. The table and the folders fill on the way.
+
+    Of several processes, the first alone gets the answers and keeps them.
+    """
+    names = classifier.head(request.classes, request.scoring).names
+    special = [
+        *([UNSURE] if request.min_score else []),
+        *([NONE_OF_THESE] if request.allow_none and request.is_kept else []),
+    ]
+    if clash := [name for name in names if name in special]:
+        raise ValueError(f"A class is named {clash[0]!r}, which is also the answer for a doubtful image; rename it.")
+    if processes and not processes.is_first:
+        deque(_answers(classifier, files, request, processes), maxlen=0)
+        return
+    with ExitStack() as stack:
+        places: list[AnswerTable | Folders] = []
+        if request.sort_into is not None:
+            places.append(folders := Folders(request.sort_into, names))
+            if len(unsorted := [file for file in files if not folders.holds(file)]) < len(files):
+                warnings.warn(
+                    f"Passed over {len(files) - len(unsorted)} images that are in the sorted folders.", stacklevel=2
+                )
+            files = unsorted
+        if request.output is not None:
+            Path(request.output).parent.mkdir(parents=True, exist_ok=True)
+            # The byte order mark tells a spreadsheet that this is UTF-8.
+            file = stack.enter_context(
+                open(request.output, "w", encoding="utf-8-sig", errors="backslashreplace", newline="")
+            )
+            places.append(AnswerTable(file, min(request.top_k or 1, len(names)), classifier.multi_label))
+        answers = _answers(classifier, files, request, processes)
+        for answer in tqdm(answers, "Predicting", len(files), leave=False, unit="image", delay=SECONDS_BEFORE_PROGRESS):
+            if isinstance(answer, dict):
+                for place in places:
+                    place.add(answer)
+            yield answer
+
+
+def _heads(classifier: PromptClassifier, request: Request) -> tuple[Any, dict[str, Any]]:
+    """The head that answers, and for a product each view's."""
+    scoring = request.scoring
+    is_product = request.classes is None and not scoring.view and len(classifier.views) > 1
+    views = {view: classifier.head(None, replace(scoring, view=view)) for view in classifier.views if is_product}
+    return classifier.head(request.classes, scoring), views
+
+
+def _answers(
+    classifier: PromptClassifier, files: Sequence[str], request: Request, processes: Processes | None
+) -> Iterator[dict[str, Any] | UnreadableImageError]:
+    (head, views), options = _heads(classifier, request), (request.allow_none, request.top_k, request.min_score)
+
+    def answer_each(some: Sequence[str]) -> Iterator[dict[str, Any] | UnreadableImageError]:
+        for batch in classifier.encoder.encode_files(some, cached=len(files) >= MANY_FILES):
+            yield from batch.errors
+            if batch.files:
+                by_view = {view: classifier.answers(one, batch.features, *options) for view, one in views.items()}
+                for row, answer in enumerate(classifier.answers(head, batch.features, *options)):
+                    extra = {"views": {view: by_view[view][row] for view in views}} if views else {}
+                    yield {"image": batch.files[row], **answer, **extra}
+
+    return processes.share_out(answer_each, files) if processes else answer_each(files)

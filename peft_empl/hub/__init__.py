@@ -1,1 +1,0 @@
-"""Saving, loading and pushing adapters, and their model cards."""

@@ -1,1 +1,0 @@
-"""Losses, as functions of tensors. `docs/methods.md` states the maths."""

@@ -1,0 +1,1 @@
+"""Class names, and the contexts that turn them into text features."""

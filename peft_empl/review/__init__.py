@@ -1,0 +1,1 @@
+"""`check`, and the page on which its findings are reviewed."""

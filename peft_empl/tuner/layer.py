@@ -1,0 +1,68 @@
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from ..adapter.formats import CONTEXT, DTYPES, Tensors
+from ..backbones.encoder import embed
+
+NAMES = tuple(DTYPES)
+
+
+class EMPLLayer(nn.Module, BaseTunerLayer):
+    """The token table, and the tensors of each adapter on it."""
+
+    adapter_layer_names = NAMES[:1]
+    # Frozen parameters, not buffers: transformers' own `load_adapter` fills parameters only.
+    other_param_names = (*NAMES[1:], "adapters")
+    # Properties of PEFT's layer.
+    weight: Tensor
+    active_adapters: list[str]
+
+    def __init__(self, base_layer: nn.Embedding) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.adapters: dict[str, Any] = {}
+        for name in NAMES:
+            setattr(self, name, nn.ParameterDict())
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.base_layer.num_embeddings
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.base_layer.embedding_dim
+
+    @property
+    def active(self) -> Any | None:
+        """The `LiveAdapter` in use, if any."""
+        names = [] if self.disable_adapters else [name for name in self.active_adapters if name in self.adapters]
+        if len(names) > 1:
+            raise ValueError(f"Only one prompt adapter can be active; combine {names} with `add_weighted_adapter`.")
+        return self.adapters[names[0]] if names else None
+
+    def tensors(self, adapter_name: str) -> Tensors:
+        return {name: getattr(self, name)[adapter_name] for name in NAMES if adapter_name in getattr(self, name)}
+
+    def set_tensors(self, adapter_name: str, tensors: Tensors) -> None:
+        """Any others go. A context that is the present one stays that parameter, as an optimiser may hold it."""
+        present = self.tensors(adapter_name)
+        for name in present.keys() - tensors.keys():
+            del getattr(self, name)[adapter_name]
+        for name, tensor in tensors.items():
+            if tensor is not present.get(name):
+                trainable = present[name].requires_grad if name in present else name == CONTEXT
+                copy = tensor.detach().to(self.weight.device, copy=True)
+                getattr(self, name)[adapter_name] = nn.Parameter(copy, requires_grad=trainable)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        adapter = self.active
+        return self.base_layer(ids) if adapter is None else embed(self.base_layer, adapter.context(), ids)
+
+    def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
+        # PEFT's version also casts to the base model's dtype, which would round the context.
+        for tensor in self.tensors(adapter_name).values():
+            if not tensor.is_meta:
+                tensor.data = tensor.data.to(device or self.weight.device)

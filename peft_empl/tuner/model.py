@@ -1,0 +1,121 @@
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTuner
+from torch import Tensor, nn
+
+from ..adapter.combining import Source, combine
+from ..adapter.formats import CONTEXT, DTYPES, SAVED_PREFIX, Tensors, by_short_name, checked_tensors, shapes, write
+from ..adapter.starting import check_base, first_contexts, new_adapter
+from ..backbones import backbone_of, check_whole
+from ..backbones.loading import find_tokenizer
+from . import forward
+from .config import EMPLConfig
+from .layer import EMPLLayer
+from .live import LiveAdapter, snapshot
+
+
+class EMPLModel(BaseTuner):
+    """The tuner that `get_peft_model` builds for an `EMPLConfig`."""
+
+    prefix = "empl_"
+    tuner_layer_cls = EMPLLayer
+    target_module_mapping: ClassVar[dict[str, list[str]]] = {}
+
+    def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        check_whole(backbone_of(model).model)
+        # The copy records this model, so that the caller's config can serve another.
+        self.peft_config[adapter_name] = copy.deepcopy(self.peft_config[adapter_name])
+        super().inject_adapter(model, adapter_name, *args, **kwargs)
+
+    def _create_and_replace(
+        self, config: EMPLConfig, adapter_name: str, target: Any, target_name: str, parent: nn.Module, **_: Any
+    ) -> None:
+        backbone = backbone_of(self.model)
+        layer = target if isinstance(target, EMPLLayer) else EMPLLayer(target)
+        if config.base is None:
+            config.base_model_name_or_path = config.base_model_name_or_path or self.model.name_or_path or None
+        (settings, origin, records), tokenizer = config.checked(), config.take_tokenizer()
+        adapter = LiveAdapter(backbone, layer, adapter_name, config)
+        if config.base is None:
+            adapter.tokenizer = tokenizer or find_tokenizer(origin.base_model_name_or_path, origin.revision)
+            adapter.store(new_adapter(backbone, settings, origin, adapter.tokenizer).state)
+        else:
+            check_base(backbone, settings, origin, records)
+            blank = {name: torch.zeros(shape, dtype=DTYPES[name]) for name, shape in shapes(settings, records).items()}
+            assert records.base is not None
+            layer.set_tensors(
+                adapter_name, blank | {CONTEXT: first_contexts(backbone, records.base, blank[CONTEXT].shape)}
+            )
+            if tokenizer is not None:
+                adapter.tokenizer = tokenizer
+
+        layer.adapters[adapter_name] = adapter
+        if layer is not target:
+            setattr(parent, target_name, layer)
+            forward.install(backbone)
+
+    def add_weighted_adapter(
+        self,
+        adapters: Sequence[str],
+        weights: Sequence[float] | None,
+        adapter_name: str,
+        combination_type: str = "statistics",
+    ) -> None:
+        """Add the composite of loaded adapters. `combination_type` is "statistics" or "linear", as in `compose`."""
+        if adapter_name in self.peft_config:
+            raise ValueError(f"The model already has an adapter named {adapter_name!r}.")
+        layer = backbone_of(self.model).token_embedding
+        if missing := [name for name in adapters if name not in layer.adapters]:
+            raise ValueError(f"The model has no adapter {missing[0]!r}; it has {list(layer.adapters)}.")
+        sources = [Source(name, snapshot(layer.adapters[name])) for name in adapters]
+        values, tensors = write(combine(sources, weights, combination_type))
+        self.peft_config[adapter_name] = EMPLConfig(**values)
+        self.inject_adapter(self.model, adapter_name)
+        layer.set_tensors(adapter_name, tensors)
+
+    def _check_merge_allowed(self) -> None:
+        raise ValueError("A prompt adds tokens, not weights, so it cannot be merged. `unload()` gives the base model.")
+
+    def _unload_and_optionally_merge(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model = super()._unload_and_optionally_merge(*args, **kwargs)
+        forward.uninstall(backbone_of(model))
+        return model
+
+    @classmethod
+    def _get_adapter_state_dict(
+        cls, model: Any, config: EMPLConfig, adapter_name: str, *args: Any, **kwargs: Any
+    ) -> dict[str, Tensor]:
+        adapter = backbone_of(model).token_embedding.adapters[adapter_name]
+        tensors = {
+            name: tensor.detach().to(DTYPES[name]).cpu() for name, tensor in adapter.layer.tensors(adapter_name).items()
+        }
+        tensors[CONTEXT] = adapter.project(tensors[CONTEXT])
+        # Given a bare model, as transformers does, PEFT's keys have no prefix, and the caller adds it.
+        prefix = SAVED_PREFIX if isinstance(model, PeftModel) else SAVED_PREFIX.removeprefix("base_model.model.")
+        return {f"{prefix}{name}.{adapter_name}": tensor for name, tensor in tensors.items()}
+
+    @classmethod
+    def _remap_adapter_state_dict_for_load(
+        cls, model: Any, config: EMPLConfig, adapter_name: str, state_dict: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        # The layer's path differs between dual and text models, and PEFT passes over keys that match nothing.
+        path, layer = next(found for found in model.named_modules() if isinstance(found[1], EMPLLayer))
+        _check_same_images(adapter_name, layer.tensors(adapter_name), by_short_name(state_dict))
+        tensors = checked_tensors(vars(config), state_dict)
+        return {f"{path}.{name}.{adapter_name}": tensor for name, tensor in tensors.items()}
+
+
+def _check_same_images(name: str, present: Tensors, incoming: Tensors) -> None:
+    """Loading into a name that exists keeps its config, whose classes must not meet another adapter's statistics."""
+    ids, advice = present.get("empl_image_ids"), "Load it under a new name."
+    if ids is None and "empl_image_ids" in incoming:
+        warnings.warn(f"The adapter {name!r} exists, so it takes the context but no statistics. {advice}", stacklevel=2)
+    elif ids is not None and not ids.is_meta and ids.any():
+        for key in present.keys() & {"empl_image_ids", "empl_image_classes"}:
+            if key not in incoming or not torch.equal(present[key].cpu(), incoming[key].cpu()):
+                raise ValueError(f"The adapter {name!r} exists, and has counted other images or labels. {advice}")
