@@ -9,7 +9,8 @@ import datasets
 from datasets import ClassLabel, Dataset
 
 from ..messages import some
-from .files import is_image_name
+from .answers import NOT_LABELLED
+from .links import names_an_image
 
 IMAGE_COLUMNS = (
     *("image", "img", "path", "imagepath", "imgpath", "filename", "file", "filepath", "imagefile", "imagename"),
@@ -17,7 +18,9 @@ IMAGE_COLUMNS = (
 #: Raw image features, in place of images.
 FEATURE_COLUMN = "image_embeds"
 ID_COLUMNS = ("imageid", "imgid", "id")
-LABEL_COLUMNS = ("label", "labels", "class", "classes", "classname", "category", "target")
+LABEL_COLUMNS = ("label", "labels", "class", "classes", "classname", "category", "target", "choice")
+#: What Label Studio adds to each row.
+BOOKKEEPING_COLUMNS = ("annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement")
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
@@ -36,11 +39,12 @@ def image_column_of(rows: Dataset, wanted: str | None) -> str:
 def label_columns_of(rows: Dataset, wanted: str | None, image_column: str) -> list[str]:
     """One column of labels, or a column of zeros and ones for each class."""
     others = [name for name in rows.column_names if name != image_column and plain(name) not in ID_COLUMNS]
+    others = [name for name in others if plain(name) not in BOOKKEEPING_COLUMNS]
     if not others and wanted is None:
         raise ValueError(f"There is no column of labels beside {image_column!r}.")
     typed = [name for name in others if isinstance(rows.features[name], ClassLabel)]
     if wanted is None and not typed and not any(plain(name) in LABEL_COLUMNS for name in others):
-        flags = [name for name in others if _holds_flags(rows, name)]
+        flags = [name for name in others if holds_flags(rows, name)]
         if len(flags) > 1 and flags == others:
             return flags
     # A lone column of prices or sizes is no column of labels.
@@ -51,7 +55,17 @@ def label_columns_of(rows: Dataset, wanted: str | None, image_column: str) -> li
 def holds_paths(rows: Dataset, column: str) -> bool:
     if getattr(rows.features[column], "dtype", None) not in ("string", "large_string"):
         return False
-    return any(is_image_name(cell.strip()) for cell in islice(filter(None, rows[column]), 20))
+    return any(names_an_image(cell.strip()) for cell in islice(filter(None, rows[column]), 20))
+
+
+def holds_flags(rows: Dataset, column: str) -> bool:
+    return all(cell is None or str(cell).strip().lower() in ("", NOT_LABELLED, *FLAGS) for cell in rows[column])
+
+
+def holds_categories(rows: Dataset, column: str) -> bool:
+    """Whether its cells are a few words that repeat."""
+    cells = {str(cell) for cell in rows[column] if cell}
+    return 1 < len(cells) <= len(rows) / 2 and all(re.search(r"[^\W\d]", cell) for cell in cells)
 
 
 def _is_image_type(feature: Any) -> bool:
@@ -62,10 +76,6 @@ def _is_image_type(feature: Any) -> bool:
 
 def _holds_fractions(rows: Dataset, column: str) -> bool:
     return any(re.fullmatch(r"-?\d+[.,]\d*[1-9]\d*", str(cell)) for cell in islice(rows[column], 100))
-
-
-def _holds_flags(rows: Dataset, column: str) -> bool:
-    return all(cell is None or str(cell).strip().lower() in ("", *FLAGS) for cell in rows[column])
 
 
 def _choose(

@@ -2,17 +2,17 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pillow_heif
 import torch
 from PIL import Image
 
 from ..cache import digest
-from .files import find_images, warn_of_unused
+from .files import Folder
+from .links import from_stored
 from .pixels import as_displayed, to_8_bits
 
 #: A PIL image, a path, a file's bytes, or an undecoded cell of a `datasets` image column.
@@ -21,11 +21,36 @@ ImageSource = Image.Image | str | os.PathLike[str] | bytes | dict[str, Any]
 # CLIP scales the shorter side to its own size, so a long strip would fill the memory.
 MAX_ASPECT_RATIO = 1000
 
-pillow_heif.register_heif_opener()
+#: How a HEIC file starts, after its first four bytes.
+HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
+HEIC_HINT = 'HEIC files need an extra: run `pip install "peft-empl[heic]"`.'
+
+try:  # an extra, since its wheels are under the GPL
+    import pillow_heif
+except ImportError:
+    READS_HEIC = False
+else:
+    READS_HEIC = True
+    pillow_heif.register_heif_opener()
 
 
 class UnreadableImageError(OSError):
-    pass
+    cause = ""
+
+    @classmethod
+    def of(cls, source: ImageSource, cause: object) -> "UnreadableImageError":
+        reason = str(cause).removesuffix(".")
+        error = cls(f"Cannot read {_describe(source)}: {reason}.")
+        error.cause = reason
+        return error
+
+
+def all_causes(images: Sequence[ImageSource], errors: Mapping[int, UnreadableImageError]) -> str:
+    """One text that names each cause once, and every row's image. Files of equal content share one error."""
+    by_cause: dict[str, dict[str, None]] = {}
+    for row in sorted(errors):
+        by_cause.setdefault(errors[row].cause, {})[_describe(images[row])] = None
+    return " ".join(f"Cannot read {', '.join(names)}: {cause}." for cause, names in by_cause.items())
 
 
 def is_one_image(images: Any) -> bool:
@@ -50,10 +75,11 @@ def each_image(images: Any) -> Iterator[ImageSource]:
 
 
 def images_in(folder: Path) -> list[Path]:
-    if not (found := find_images(folder)):
+    found = Folder.scan(folder)
+    if not found.images:
         raise ValueError(f"The folder {str(folder)!r} holds no images.")
-    warn_of_unused(folder, set(found))
-    return found
+    found.warn_of_unused(found.images)
+    return found.images
 
 
 def content_key(source: ImageSource) -> str:
@@ -76,15 +102,15 @@ def open_image(source: ImageSource, enough: int | None = None) -> Image.Image:
         if enough and content:
             image.draft(None, (enough, enough))
         return as_displayed(image, content)
-    except Image.UnidentifiedImageError as error:
-        raise UnreadableImageError(f"Cannot read {_describe(source)}: it is not an image.") from error
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
-        raise UnreadableImageError(f"Cannot read {_describe(source)}: {error}") from error
+        cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        lacks_extra = not READS_HEIC and content.startswith(HEIC_BRANDS, 4)
+        raise UnreadableImageError.of(source, HEIC_HINT if lacks_extra else cause) from error
 
 
 def path_of(source: ImageSource) -> str | None:
     path = source.get("path") if isinstance(source, dict) else getattr(source, "filename", source)
-    return os.fspath(path) if isinstance(path, str | os.PathLike) and path else None
+    return from_stored(os.fspath(path)) if isinstance(path, str | os.PathLike) and path else None
 
 
 def _is_folder(path: str | os.PathLike[str]) -> bool:
@@ -135,13 +161,13 @@ def _read(source: Any) -> bytes:
         return source["bytes"]
     try:
         if not isinstance(source, dict):
-            return Path(source).expanduser().read_bytes()
+            return Path(from_stored(os.fspath(source))).expanduser().read_bytes()
         from datasets.utils.file_utils import xopen  # slow to import, and only its own cells need it
 
         with xopen(source["path"], "rb") as file:  # it may point into an archive
             return file.read()
     except OSError as error:
-        raise UnreadableImageError(f"Cannot read {_describe(source)}: {error.strerror or error}.") from error
+        raise UnreadableImageError.of(source, error.strerror or error) from error
 
 
 def _describe(source: ImageSource) -> str:

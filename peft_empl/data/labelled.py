@@ -1,6 +1,7 @@
 """Images with their classes, and the ways to take some of them."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from ..cache import digest
 from ..messages import counted, some
-from .columns import FEATURE_COLUMN, image_column_of, label_columns_of
+from .columns import FEATURE_COLUMN, image_column_of
 from .features import FeatureSet, ImageEncoder, id_of
-from .images import ImageSource, path_of
+from .images import ImageSource, UnreadableImageError, all_causes, path_of
 from .labels import read_labels, same_label
-from .splits import ReadOptions, as_dataset
+from .options import ReadOptions
+from .splits import as_dataset
 from .words import read_as_words
 
 
@@ -43,18 +45,18 @@ class LabelledImages:
         if not len(rows):
             raise ValueError("The dataset has no rows.")
         image_column = image_column_of(rows, options.image_column)
-        label_columns = label_columns_of(rows, options.label_column, image_column)
-        classes, labels = read_labels(rows, label_columns, options.label_separator)
+        labels = read_labels(rows, image_column, options)
 
         images = rows.select_columns(image_column).rename_columns({image_column: "image"})
         if isinstance(images.features["image"], datasets.Image):
             images = images.cast_column("image", datasets.Image(decode=False))
-        labelled = labels.any(1) if labels.ndim == 2 else labels >= 0
-        if not labelled.any():
-            raise ValueError(f"None of the {len(rows)} images has a label in {some(label_columns)}.")
+        labelled = torch.tensor([row is not None for row in labels.by_row])
+        if not (labelled.any() if options.as_tags else any(labels.by_row)):
+            raise ValueError(f"None of the {len(rows)} images has a label in {some(labels.columns)}.")
         if not labelled.all():
             warnings.warn(f"Left out {int((~labelled).sum())} of {len(rows)} rows, which have no label.", stacklevel=2)
-        return cls(images, classes, labels, torch.arange(len(rows)), (image_column, *label_columns)).select(labelled)
+        columns = (image_column, *labels.columns)
+        return cls(images, labels.classes, labels.as_tensor(), torch.arange(len(rows)), columns).select(labelled)
 
     def name_of(self, row: int) -> str:
         """The image's path, or else its place in the source."""
@@ -73,18 +75,18 @@ class LabelledImages:
             features = self.rows.with_format("torch")[:]["image"].float()
             encoded = FeatureSet(features, torch.tensor([id_of(digest([row])) for row in features]))
         else:
-            encoded = encoder.encode_cached(self.images, progress)
+            unreadable: dict[int, UnreadableImageError] = {}
+            encoded = encoder.encode_cached(self.images, progress, unreadable)
+            if unreadable:
+                raise UnreadableImageError(all_causes(self.images, unreadable))
         self._warn_of_two_labels(encoded.ids)
         return replace(encoded, labels=self.labels, classes=self.classes)
 
     def _warn_of_two_labels(self, ids: Tensor) -> None:
         first_rows, places = np.unique(ids.numpy(), return_index=True, return_inverse=True)[1:]
         firsts = torch.from_numpy(first_rows[places])
-        differ = (
-            (self.labels != self.labels[firsts]).view(len(self), -1).any(1).nonzero()[:, 0].tolist()
-            if len(self)
-            else []
-        )
+        again = (firsts != torch.arange(len(self))).nonzero()[:, 0].tolist()
+        differ = [row for row in again if not torch.equal(self.labels[row], self.labels[firsts[row]])]
         if differ:
             pairs = "; ".join(f"{self.name_of(int(firsts[row]))!r} and {self.name_of(row)!r}" for row in differ[:10])
             warnings.warn(
@@ -108,6 +110,11 @@ class LabelledImages:
     def counts(self) -> Tensor:
         return self.labels.sum(0) if self.multi_label else torch.bincount(self.labels, minlength=len(self.classes))
 
+    @property
+    def untagged(self) -> Tensor:
+        """(images,): which rows have no tag, and so are negatives of all."""
+        return ~self.labels.any(1) if self.multi_label else torch.zeros(len(self), dtype=torch.bool)
+
     def select(self, mask: Tensor) -> "LabelledImages":
         if mask.all():
             return self
@@ -127,13 +134,16 @@ class LabelledImages:
         return [exact.get(name, alike.get(read_as_words(name), alike.get(same_label(name)))) for name in names]
 
     def keep(self, classes: Sequence[str], allow_new: bool = False) -> "LabelledImages":
-        """The rows of these classes, labelled in this order. With `allow_new`, a class may have no rows."""
+        """The rows of these classes, labelled in this order. With `allow_new`, a class may have no rows.
+
+        Tags keep every row: one that has none of them is their negative.
+        """
         sources = self.find(classes)
         if None in sources and not allow_new:
             known = some(self.classes, 20)
             raise ValueError(f"The class {classes[sources.index(None)]!r} is not in the data, which has {known}.")
         if len(set(classes)) < len(classes):
-            raise ValueError(f"The class {max(classes, key=list(classes).count)!r} is listed twice.")
+            raise ValueError(f"The class {Counter(classes).most_common(1)[0][0]!r} is listed twice.")
 
         moves = {source: target for target, source in enumerate(sources) if source is not None}
         if self.multi_label:
@@ -147,19 +157,25 @@ class LabelledImages:
         ]
         left_out = self.left_out + [name for index, name in enumerate(self.classes) if index not in moves]
         kept = replace(self, classes=names, labels=labels, left_out=left_out)
-        return kept.select(labels.any(1) if self.multi_label else labels >= 0)
+        return kept if self.multi_label else kept.select(labels >= 0)
 
     def without_empty_classes(self) -> "LabelledImages":
         return self.keep([name for name, count in zip(self.classes, self.counts.tolist(), strict=True) if count])
 
     def sample(self, shots: int, seed: int) -> "LabelledImages":
-        """Up to `shots` images of each class. A class's choice does not depend on which others are present."""
+        """Up to `shots` images of each class. A class's choice does not depend on which others are present.
+
+        Of the rows with no tag, it takes the same share as of those with one.
+        """
         if shots < 1:
             raise ValueError(f"`shots` must be 1 or more, not {shots}.")
         chosen = torch.zeros(len(self), dtype=torch.bool)
         for rows in self._shuffled_by_class(seed):
             chosen[rows[:shots]] = True
-        if short := [name for name, count in zip(self.classes, self.counts, strict=True) if 0 < count < shots]:
+        untagged = _shuffled(self.untagged.nonzero()[:, 0], seed)
+        tagged = len(self) - len(untagged)
+        chosen[untagged[: max(round(len(untagged) * int(chosen.sum()) / tagged), 1) if tagged else shots]] = True
+        if short := [name for name, count in zip(self.classes, self.counts.tolist(), strict=True) if 0 < count < shots]:
             warnings.warn(f"Fewer than {shots} images, so all are used: {some(short)}.", stacklevel=2)
         return self.select(chosen)
 
@@ -168,7 +184,7 @@ class LabelledImages:
         if not 0 < fraction < 1:
             raise ValueError(f"`holdout` must be a fraction between 0 and 1, not {fraction}.")
         aside = torch.zeros(len(self), dtype=torch.bool)
-        by_class = self._shuffled_by_class(seed)
+        by_class = [*self._shuffled_by_class(seed), _shuffled(self.untagged.nonzero()[:, 0], seed)]
         for rows in by_class:
             missing = max(round(fraction * len(rows)), 1) - int(aside[rows].sum())
             aside[rows[~aside[rows]].flip(0)[: max(missing, 0)]] = True
@@ -179,6 +195,9 @@ class LabelledImages:
         return self.select(~aside), self.select(aside)
 
     def _shuffled_by_class(self, seed: int) -> list[Tensor]:
-        masks = self.labels.T if self.multi_label else (self.labels == index for index in range(len(self.classes)))
-        members = [mask.nonzero()[:, 0] for mask in masks]
-        return [rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))] for rows in members]
+        by_class = self.labels.T.nonzero()[:, 1] if self.multi_label else self.labels.argsort(stable=True)
+        return [_shuffled(rows, seed) for rows in by_class.split(self.counts.tolist())] if self.classes else []
+
+
+def _shuffled(rows: Tensor, seed: int) -> Tensor:
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))]

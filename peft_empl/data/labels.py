@@ -1,10 +1,13 @@
-"""From a dataset's label columns to class names and a tensor of labels."""
+"""From a dataset's label columns to class names and each row's labels."""
 
+import json
 import re
 import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,49 +15,123 @@ from datasets import ClassLabel, Dataset
 from torch import Tensor
 
 from ..messages import some
-from .columns import FLAGS
+from .answers import NOT_LABELLED, answers_as_labels, holds_answers
+from .columns import FLAGS, LABEL_COLUMNS, holds_flags, label_columns_of, plain
+from .documents import labels_in
+from .options import ReadOptions
 
-UNLABELLED = ("", "-1")
 LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 
+#: Each row's names, or None if it is not labelled yet.
+Named = list[list[str] | None]
 
-def read_labels(rows: Dataset, columns: Sequence[str], separator: str | None) -> tuple[list[str], Tensor]:
-    """The classes, and for each row an index (-1 for none) or, for multi-label data, a boolean for each class."""
-    if len(columns) > 1:
-        flags = [[FLAGS.get(str(cell).strip().lower(), False) for cell in rows[name]] for name in columns]
-        return [_tidy(name) for name in columns], _from_flags(torch.tensor(flags).T)
 
-    (column,) = columns
-    feature, cells = rows.features[column], list(rows[column])
+@dataclass(frozen=True)
+class Labels:
+    columns: list[str]
+    classes: list[str]
+    #: Each row's indices of `classes`, or None if it is not labelled yet. Only tags may be none or several.
+    by_row: list[list[int] | None]
+    are_tags: bool
+
+    @classmethod
+    def of(cls, columns: list[str], classes: Sequence[str], named: Named, are_tags: bool) -> "Labels":
+        index = {name: place for place, name in enumerate(classes)}
+        by_row = [None if names is None else [index[name] for name in names] for names in named]
+        return cls(columns, list(classes), by_row if are_tags else [row or None for row in by_row], are_tags)
+
+    def as_tensor(self) -> Tensor:
+        """For each row an index (-1 for none) or, for tags, a boolean for each class."""
+        if not self.are_tags:
+            return torch.tensor([row[0] if row else -1 for row in self.by_row])
+        labels = torch.zeros(len(self.by_row), len(self.classes), dtype=torch.bool)
+        pairs = [(row, index) for row, indices in enumerate(self.by_row) for index in indices or []]
+        labels[[row for row, _ in pairs], [index for _, index in pairs]] = True
+        return labels
+
+
+def read_labels(rows: Dataset, image_column: str, options: ReadOptions) -> Labels:
+    has_answered_tags = holds_answers(rows) and "labels" in rows.column_names
+    columns = label_columns_of(rows, options.label_column or ("labels" if has_answered_tags else None), image_column)
+    column, feature = columns[0], rows.features[columns[0]]
     is_list = hasattr(feature, "feature")
     feature = feature.feature if is_list else feature
     declared = feature.names if isinstance(feature, ClassLabel) else None
-    named = [[_name(value, declared, column) for value in (cell or [] if is_list else [cell])] for cell in cells]
+
+    if len(columns) > 1 or (options.as_tags and not declared and _is_one_tag(rows, column)):
+        flags = zip(*([str(cell).strip().lower() for cell in rows[name]] for name in columns), strict=True)
+        return _from_flags(columns, [_tidy(name) for name in columns], [list(row) for row in flags], options.as_tags)
+
+    cells: Sequence[Any] = list(rows[column])
+    if holds_answers(rows) and not (is_list or declared) and _is_answer(rows, column):
+        cells, is_list = answers_as_labels(rows, column), column == "labels"
+    named: Named = [
+        None
+        if is_list and cell is None
+        else [_name(value, declared, column) for value in (cell if is_list else [cell])]
+        for cell in cells
+    ]
     if declared is not None:
-        return list(declared), _as_tensor(named, declared, is_list)
+        known = set(declared)
+        named = [names and ([name for name in names if name in known] or None) for names in named]
+        return Labels.of(columns, declared, named, is_list or options.as_tags)
 
-    if not is_list and all(re.fullmatch(r"(\[.*\])?", name) for (name,) in named):
-        named, is_list = [_items_of_written_list(name) for (name,) in named], True
-    elif separator:
-        named, is_list = [[_tidy(tag) for name in names for tag in name.split(separator)] for names in named], True
-    elif not is_list:
-        _warn_of_tags({name for (name,) in named}, column)
-
+    named, are_tags = _split_cells(named, is_list, column, options)
     filled = [names for names in named if names]
     same_length = len({len(names) for names in filled}) == 1 and len(filled[0]) > 1
     if same_length and all(name.lower() in FLAGS for names in filled for name in names):
-        flags = [[FLAGS[name.lower()] for name in names] or [False] * len(filled[0]) for names in named]
-        return [str(place) for place in range(len(filled[0]))], _from_flags(torch.tensor(flags))
+        return _from_flags(columns, [str(place) for place in range(len(filled[0]))], named, options.as_tags)
 
-    spelling = _one_spelling([name for names in named for name in names if same_label(name) not in UNLABELLED])
+    spelling = _one_spelling([name for names in filled for name in names])
     classes = sorted(set(spelling.values()), key=lambda name: (int(name) if name.isdecimal() else -1, name))
-    return classes, _as_tensor([[spelling.get(name, "") for name in names] for names in named], classes, is_list)
+    return Labels.of(columns, classes, [names and [spelling[name] for name in names] for names in named], are_tags)
 
 
 def same_label(label: str) -> str:
     """Equal for labels that differ in letter case, width, spacing or a full stop alone, and for 1 and 1.0."""
     words = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", re.sub(r"(?<=\w)\.$", "", words))
+
+
+def _is_one_tag(rows: Dataset, column: str) -> bool:
+    """A column of 0 and 1 that is named after its tag."""
+    is_filled = any(str(cell).strip().lower() in FLAGS for cell in rows[column])
+    return plain(column) not in LABEL_COLUMNS and is_filled and holds_flags(rows, column)
+
+
+def _is_answer(rows: Dataset, column: str) -> bool:
+    return column in ("label", "labels") or f"{column}_score" in rows.column_names
+
+
+def _split_cells(named: Named, is_list: bool, column: str, options: ReadOptions) -> tuple[Named, bool]:
+    """Each row's names, out of the lists, objects and separators in its cells; and whether they are tags."""
+    texts = {name for names in named for name in names or [] if name and not _is_blank(name)}
+    objects = {text: found for text in texts if (found := _items_of_object(text)) is not None}
+    are_tags = is_list or any(len(items) != 1 or text.startswith("[") for text, items in objects.items())
+    others = texts - objects.keys()
+    if not is_list and others and all(re.fullmatch(r"\[.*\]", text) for text in others):
+        items, are_tags = {text: _items_of_written_list(text) for text in others}, True
+    elif separator := options.label_separator:
+        items, are_tags = {text: list(map(_tidy, text.split(separator))) for text in others}, True
+    else:
+        items = {}
+        if not is_list:
+            _check_for_tags(others, column, options.as_tags)
+    items |= objects
+    split = [names and [item for name in names for item in items.get(name, [name])] for names in named]
+    return list(map(_labelled, split)), are_tags or options.as_tags
+
+
+def _labelled(names: list[str] | None) -> list[str] | None:
+    """Without the empty ones. None if a `?`, or -1 alone, says that the row is not labelled yet."""
+    if names is None or NOT_LABELLED in names:
+        return None
+    kept = [name for name in names if name and not _is_blank(name)]
+    return kept if kept or not any(names) else None
+
+
+def _is_blank(name: str) -> bool:
+    return name == NOT_LABELLED or same_label(name) == "-1"
 
 
 def _name(value: Any, declared: Sequence[str] | None, column: str) -> str:
@@ -71,6 +148,17 @@ def _name(value: Any, declared: Sequence[str] | None, column: str) -> str:
 
 def _tidy(name: str) -> str:
     return unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", name).replace("\xa0", " ").strip())
+
+
+def _items_of_object(text: str) -> list[str] | None:
+    """Of a labelling tool's `{"choices": ["a", "b"]}`, or its list of boxes. None for any other text."""
+    value = None
+    if re.match(r"(\[\s*)?\{", text):
+        with suppress(json.JSONDecodeError):
+            value = json.loads(text)
+        if value is None and re.search(r"\{\s*'\w+':", text):
+            raise ValueError(f"The label {text[:80]!r} is an object as Python prints it; write it as JSON.")
+    return None if value is None else list(map(_tidy, labels_in(value)))
 
 
 def _items_of_written_list(text: str) -> list[str]:
@@ -94,10 +182,15 @@ def _one_spelling(names: Sequence[str]) -> dict[str, str]:
     return {name: chosen[key] for key, group in groups.items() for name in group}
 
 
-def _warn_of_tags(names: set[str], column: str) -> None:
+def _check_for_tags(names: set[str], column: str, as_tags: bool) -> None:
     for separator in "|;,/+ ":
         tags = Counter(tag.strip() for name in names for tag in name.split(separator))
         joined = sorted(name for name in names if separator in name)
+        if joined and as_tags and separator in "|;,":
+            raise ValueError(
+                f"The cell {joined[0]!r} in {column!r} may hold several tags. Say what separates tags, such as "
+                f"`--label_separator {separator!r}`."
+            )
         # The other separators are common inside names, so they count only if a few tags make up many labels.
         if joined and (separator in "|;" or len(tags) < len(names) or tags.keys() <= names):
             warnings.warn(
@@ -108,17 +201,11 @@ def _warn_of_tags(names: set[str], column: str) -> None:
             return
 
 
-def _from_flags(flags: Tensor) -> Tensor:
-    if (flags.sum(1) > 1).any():
-        return flags
-    return torch.where(flags.any(1), flags.int().argmax(1), -1)
-
-
-def _as_tensor(named: Sequence[Sequence[str]], classes: Sequence[str], multi_label: bool) -> Tensor:
-    index = {name: position for position, name in enumerate(classes)}
-    if not multi_label:
-        return torch.tensor([index.get(name, -1) for (name,) in named])
-    labels = torch.zeros(len(named), len(classes), dtype=torch.bool)
-    for row, names in enumerate(named):
-        labels[row, [index[name] for name in names if name in index]] = True
-    return labels
+def _from_flags(columns: list[str], classes: list[str], flags: Named, as_tags: bool) -> Labels:
+    """From a 0 or a 1 for each class. They are tags if a row has two."""
+    by_row = [
+        None if not row or NOT_LABELLED in row else [place for place, flag in enumerate(row) if FLAGS.get(flag.lower())]
+        for row in flags
+    ]
+    are_tags = as_tags or any(len(row) > 1 for row in by_row if row)
+    return Labels(columns, classes, by_row if are_tags else [row or None for row in by_row], are_tags)

@@ -3,9 +3,11 @@
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..messages import counted, some
 from .digits import digit_splits
@@ -31,12 +33,17 @@ class TrainingData:
 
 def describe(splits: dict[str, LabelledImages]) -> str:
     """The line with which a run says what it has read."""
-    sizes = [
-        f"{name}: {counted(len(data), 'image')} of {counted(int((data.counts > 0).sum()), 'class')}"
-        for name, data in splits.items()
-    ]
+    sizes = "; ".join(f"{name}: {_size_of(data)}" for name, data in splits.items())
     first = next(iter(splits.values()))
-    return f"Read {'; '.join(sizes)}. Classes: {some(first.classes, 5)}. Columns: {some(first.columns, 5)}."
+    names = f"{'Tags' if first.multi_label else 'Classes'}: {some(first.classes, 5) or 'none'}"
+    return f"Read {sizes}. {names}. Columns: {some(first.columns, 5)}."
+
+
+def _size_of(data: LabelledImages) -> str:
+    images, present = counted(len(data), "image"), int((data.counts > 0).sum())
+    if not data.multi_label:
+        return f"{images} of {counted(present, 'class')}"
+    return f"{images} of {counted(present, 'tag')}, {int(data.untagged.sum()):,} with no tag"
 
 
 def read_training_rows(source: Any, options: ReadOptions, classes: Sequence[str] | None = None) -> LabelledImages:
@@ -72,23 +79,21 @@ def read_training_data(
     train = train.keep(classes) if classes else train
     if classes and not train.counts.all():
         raise ValueError(f"The class {train.classes[int(train.counts.argmin())]!r} has no training images.")
-    if empty := [name for name, count in zip(train.classes, train.counts, strict=True) if not count]:
+    if empty := [name for name, count in zip(train.classes, train.counts.tolist(), strict=True) if not count]:
         warnings.warn(f"Classes with no training image are left out: {some(empty)}.", stacklevel=2)
     train = train.without_empty_classes()
-    if len(train.classes) < 2:
-        raise ValueError(f"Training needs two classes or more; the data has only {train.classes[0]!r}.")
+    if not train.classes:
+        raise ValueError(f"None of the {len(train)} training images has a tag.")
 
     others = {name: other for name, other in splits.items() if other is not rows}
     test, test_split = None, None
     if holdout is not None:
         (train, test), test_split = train.hold_out(holdout, seed), "holdout"
-    elif found := _held_out(others, options):
+    elif found := _held_out(others, replace(options, as_tags=train.multi_label)):
         test_split, test = found[0], _of_trained_classes(*found, train)
     _warn_of_other_splits({name: other for name, other in others.items() if name != test_split})
     if test and len(test) > MAX_TEST_IMAGES:
-        with warnings.catch_warnings(action="ignore"):
-            test = test.sample(max(MAX_TEST_IMAGES // len(test.classes), 1), seed)
-        test_split = f"{test_split} (a sample)"
+        test, test_split = _sample_of(test, seed), f"{test_split} (a sample)"
     train = train if shots is None else train.sample(shots, seed)
     return TrainingData(_name_of(source), train, test or None, test_split if test else None)
 
@@ -97,7 +102,10 @@ def _held_out(splits: Splits, options: ReadOptions) -> tuple[str, LabelledImages
     """Many public sets withhold their test labels. Such a split is reported, and taken out of `splits`."""
     for name in (name for name in HELD_OUT_SPLITS if name in splits):
         try:
-            return name, LabelledImages.of(splits[name], options)
+            data = LabelledImages.of(splits[name], options)
+            if not data.counts.any():
+                raise ValueError("None of them has a tag.")
+            return name, data
         except ValueError as error:
             warnings.warn(
                 f"The {name} split ({counted(len(splits.pop(name)), 'image')}) is not used. {error}", stacklevel=2
@@ -105,14 +113,19 @@ def _held_out(splits: Splits, options: ReadOptions) -> tuple[str, LabelledImages
     return None
 
 
+def _sample_of(test: LabelledImages, seed: int) -> LabelledImages:
+    if test.multi_label:  # a tag's precision depends on how rare it is, so all rows are equally likely
+        return test.select(torch.randperm(len(test), generator=torch.Generator().manual_seed(seed)) < MAX_TEST_IMAGES)
+    with warnings.catch_warnings(action="ignore"):
+        return test.sample(max(MAX_TEST_IMAGES // len(test.classes), 1), seed)
+
+
 def _of_trained_classes(split: str, test: LabelledImages, train: LabelledImages) -> LabelledImages:
     wanted = set(test.find([*train.classes, *train.left_out]))
-    if strangers := [index for index, count in enumerate(test.counts) if count and index not in wanted]:
+    if strangers := [index for index, count in enumerate(test.counts.tolist()) if count and index not in wanted]:
         images, names = int(test.counts[strangers].sum()), some(test.classes[index] for index in strangers)
-        warnings.warn(
-            f"The {split} split has {counted(images, 'image')} of classes that are not trained, left out: {names}.",
-            stacklevel=2,
-        )
+        what = "tags" if test.multi_label else f"{counted(images, 'image')} of classes"
+        warnings.warn(f"The {split} split has {what} that are not trained, left out: {names}.", stacklevel=2)
     return test.keep(train.classes, allow_new=True)
 
 

@@ -7,15 +7,17 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 from datasets import Dataset
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from ..messages import from_cell
 from .columns import ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, plain
-from .files import is_image_name, scratch_folder
+from .documents import Records, read_json
+from .files import read_text, scratch_folder
+from .links import names_an_image
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -23,41 +25,51 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES, *WORKBOOK_SUFFIXES
 SEPARATORS = ",;\t|"
 #: How far down a header may stand.
 HEADER_ROWS = 50
+USUAL_COLUMNS = (*IMAGE_COLUMNS, *ID_COLUMNS, *LABEL_COLUMNS)
 
 Grid = list[list[str]]
 
 
-def read_tables(path: Path) -> dict[str, Dataset]:
-    """The file's table under its own name, or each of a workbook's sheets under the sheet's."""
+class Tables(NamedTuple):
+    #: The file's table under its own name, or each of a workbook's sheets under the sheet's.
+    sheets: dict[str, Dataset]
+    #: Whether it is a tool's export, whose paths leave out the images' folder.
+    is_export: bool = False
+
+
+def read_tables(path: Path, usual: Sequence[str] = USUAL_COLUMNS) -> Tables:
+    """The `usual` names of columns tell the header from a title."""
     suffix = path.suffix.lower()
+    text = "" if suffix in (".parquet", *WORKBOOK_SUFFIXES) else read_text(path)
     try:
         if suffix == ".parquet":
-            tables = {path.stem: Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(scratch_folder()))}
+            tables = Tables({path.stem: Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(scratch_folder()))})
         elif suffix in WORKBOOK_SUFFIXES:
-            tables = _read_workbook(path)
+            tables = Tables(_read_workbook(path, usual))
+        elif suffix in JSON_SUFFIXES:
+            records, is_export = read_json(text)
+            tables = Tables({path.stem: _from_records(records)}, is_export)
         else:
-            text = path.read_text(encoding="utf-8-sig")
-            tables = {path.stem: _from_json(text) if suffix in JSON_SUFFIXES else _from_grid(_split_cells(text))}
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{str(path)!r} is not UTF-8 text; save it as UTF-8.") from error
+            tables = Tables({path.stem: _from_grid(_split_cells(text, usual), usual)})
     except (ValueError, RecursionError, csv.Error, CalamineError, datasets.exceptions.DatasetsError) as error:
         raise ValueError(f"Cannot read the table {str(path)!r}: {error}") from error
-    if not any(map(len, tables.values())):
+    if not any(map(len, tables.sheets.values())):
         raise ValueError(f"The table {str(path)!r} has no rows.")
     return tables
 
 
-def _read_workbook(path: Path) -> dict[str, Dataset]:
+def _read_workbook(path: Path, usual: Sequence[str]) -> dict[str, Dataset]:
     with CalamineWorkbook.from_path(str(path)) as book:
-        sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+        visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+        sheets = {name: book.get_sheet_by_name(name).to_python() for name in visible}
     grids = {name: [[_text(cell) for cell in row] for row in rows] for name, rows in sheets.items() if rows}
     # A cover page or a sheet of notes is no table of images.
     with_images = {name: grid for name, grid in grids.items() if any(map(_names_an_image, grid))}
-    return {name: _from_grid(grid) for name, grid in (with_images or grids).items()}
+    return {name: _from_grid(grid, usual) for name, grid in (with_images or grids).items()}
 
 
-def _split_cells(text: str) -> Grid:
-    """By the separator that sets file names apart, or failing that gives the most rows of one width."""
+def _split_cells(text: str, usual: Sequence[str]) -> Grid:
+    """By the separator that sets file names apart, else the header's names, else gives the most rows of one width."""
     if "\0" in text:
         raise ValueError("it is not UTF-8 text; save it as UTF-8")
 
@@ -68,19 +80,21 @@ def _split_cells(text: str) -> Grid:
     def fit(separator: str) -> tuple[int, ...]:
         split = [row for row in rows(text[:50_000], separator) if len(row) > 1 and any(row)]
         widths = Counter(map(len, split)).most_common(1) or [(0, 0)]
-        return sum(map(_names_an_image, split)), widths[0][1], widths[0][0]
+        header = max((sum(plain(cell) in usual for cell in row) for row in split[:HEADER_ROWS]), default=0)
+        return sum(map(_names_an_image, split)), header, widths[0][1], widths[0][0]
 
     return rows(text, max(SEPARATORS, key=fit))
 
 
-def _from_grid(grid: Grid) -> Dataset:
+def _from_grid(grid: Grid, usual: Sequence[str]) -> Dataset:
     numbered = [(number, row) for number, row in enumerate(grid, 1) if any(cell.strip(SEPARATORS) for cell in row)]
     if not numbered:
         raise ValueError("it is empty")
-    start = _header_row([row for _, row in numbered[:HEADER_ROWS]])
+    start = _header_row([row for _, row in numbered[:HEADER_ROWS]], usual)
     header, body = numbered[start][1], [(number, row) for number, row in numbered[start + 1 :]]
+    lists_images = any(_names_an_image(row) for _, row in body)  # then a row without one is a note
     for number, row in body:
-        if any(row[len(header) :]) and _names_an_image(row):
+        if any(row[len(header) :]) and (_names_an_image(row) or not lists_images):
             raise ValueError(f"Expected {len(header)} fields in row {number}, saw {len(row)}; quote or name the rest")
 
     columns: dict[str, list[str]] = {}
@@ -95,33 +109,27 @@ def _from_grid(grid: Grid) -> Dataset:
     return Dataset.from_dict(columns)
 
 
-def _header_row(rows: Grid) -> int:
+def _header_row(rows: Grid, usual: Sequence[str]) -> int:
     """Above the first file name, and below any title: the row with the most usual names, then with the most cells."""
     above = rows[: next((index for index, row in enumerate(rows) if _names_an_image(row)), len(rows))]
     if not above:
         raise ValueError("its first row must name the columns, such as `path,label`")
-    usual = {*IMAGE_COLUMNS, *ID_COLUMNS, *LABEL_COLUMNS}
     scores = [(sum(plain(cell) in usual for cell in row), sum(map(bool, row))) for row in above]
     best = [index for index, score in enumerate(scores) if score == max(scores)]
     return best[-1] if len(above) < len(rows) else best[0]
 
 
-def _from_json(text: str) -> Dataset:
-    """An array of objects, or objects one after another."""
-    decoder, values, position = json.JSONDecoder(), [], 0
-    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
-        value, position = decoder.raw_decode(text, position)
-        values += value if isinstance(value, list) else [value]
-    if not all(isinstance(value, dict) for value in values):
-        raise ValueError('each row must be an object, such as {"image": "a.jpg", "label": "cat"}')
-    names = dict.fromkeys(key for record in values for key in record)
-    return Dataset.from_dict({name: _json_column([record.get(name) for record in values]) for name in names})
+def _from_records(records: Records) -> Dataset:
+    names = dict.fromkeys(key for record in records for key in record)
+    return Dataset.from_dict({str(name): _json_column([record.get(name) for record in records]) for name in names})
 
 
 def _json_column(cells: Sequence[Any]) -> list[Any]:
-    if any(isinstance(cell, list) for cell in cells):
-        return [[_text(item) for item in (cell if isinstance(cell, list) else [cell])] for cell in cells]
-    return [_text(cell) for cell in cells]
+    if not any(isinstance(cell, list) for cell in cells):
+        return [_text(cell) for cell in cells]
+    # Among lists, a null is a row that is not labelled yet, and so no empty list.
+    lists = [cell if cell is None or isinstance(cell, list) else [cell] for cell in cells]
+    return [cell if cell is None else [_text(item) for item in cell] for cell in lists]
 
 
 def _text(cell: Any) -> str:
@@ -133,4 +141,4 @@ def _text(cell: Any) -> str:
 
 
 def _names_an_image(row: Sequence[str]) -> bool:
-    return any(map(is_image_name, row))
+    return any(map(names_an_image, row))

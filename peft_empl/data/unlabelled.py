@@ -12,8 +12,8 @@ import torch
 from ..messages import counted
 from .columns import image_column_of
 from .features import FeatureSet, ImageEncoder
-from .files import entries, is_image_name
-from .images import ImageSource, UnreadableImageError, each_image
+from .files import Folder
+from .images import ImageSource, UnreadableImageError, all_causes, each_image
 from .labelled import LabelledImages
 from .splits import ReadOptions, as_dataset, load_splits, training_split
 
@@ -42,8 +42,10 @@ def read_pool(source: Any) -> Sequence[ImageSource]:
 
 def read_any_images(source: Any, options: ReadOptions) -> Sequence[ImageSource]:
     """The training images of a dataset, or those of a folder that holds only images."""
-    if (folder := Path(source).expanduser()).is_dir() and all(is_image_name(path.name) for path in entries(folder)):
-        return list(each_image(folder))
+    if (path := Path(source).expanduser()).is_dir():
+        folder = Folder.scan(path)
+        if not folder.subfolders and folder.files == folder.images:
+            return list(each_image(path))
     return images_of(training_split(load_splits(source, options)), options)
 
 
@@ -54,7 +56,7 @@ def encode_pool(
     unreadable: dict[int, UnreadableImageError] = {}
     encoded = encoder.encode_cached(images, progress, unreadable)
     if unreadable:
-        errors = " ".join(map(str, list(unreadable.values())[:3]))
+        errors = all_causes(images, unreadable)
         warnings.warn(f"Left out {counted(len(unreadable), 'unlabelled image')}. {errors}", stacklevel=2)
         encoded = encoded.select(torch.tensor([row not in unreadable for row in range(len(images))]))
     return [image for row, image in enumerate(images) if row not in unreadable], encoded

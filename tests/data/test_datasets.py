@@ -11,6 +11,7 @@ import torch
 from datasets import DatasetDict
 from tiny import picture, rows, write_folder
 
+from peft_empl import PromptClassifier
 from peft_empl.data.images import open_image
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.sources import read_training_data
@@ -311,3 +312,12 @@ def test_a_lone_column_of_prices_is_not_taken_for_labels(folder):
     (folder / "t.csv").write_text(listed("path,price", "{0}/{1}.png,{1}.99"))
     with pytest.raises(ValueError, match="set `label_column`"):
         read(folder / "t.csv")
+
+
+def test_every_broken_or_missing_file_is_named_at_once(clip, folder):
+    (folder / "list.csv").write_text(listed() + "gone.png,cat\n")
+    for name in ("cat/0.png", "owl/1.png"):
+        (folder / name).write_text("<html>Not found</html>")
+    data = read_training_data(folder / "list.csv", ReadOptions()).train
+    with pytest.raises(OSError, match=r"cat/0.png', .*owl/1.png': it is not an image.*gone.png': No such file"):
+        data.encode(PromptClassifier.from_pretrained(clip.folder).encoder, progress=False)

@@ -1,6 +1,8 @@
 """What a viewer shows is what the model gets."""
 
+import runpy
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -107,3 +109,12 @@ def test_a_mistyped_tag_does_not_stop_the_turn(tmp_path):
 def test_a_long_strip_is_refused():
     with pytest.raises(UnreadableImageError, match="5000000 by 1"):
         open_image(Image.new("1", (5_000_000, 1)))
+
+
+def test_without_the_extra_a_heic_file_gets_the_install_command(tmp_path, monkeypatch):
+    picture("cat").save(tmp_path / "a.heic")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
+    without = runpy.run_module("peft_empl.data.images")
+    with pytest.raises(OSError, match=r'a.heic.*pip install "peft-empl\[heic\]"'):
+        without["open_image"](*without["images_in"](tmp_path))

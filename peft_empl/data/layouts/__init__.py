@@ -1,0 +1,77 @@
+"""A folder as a dataset, by the order of evidence.
+
+1. Label files that are named after a split give that split.
+2. A `metadata` file labels the rest.
+3. So does any other label file, where the folders only store the images. If they look like classes and disagree with
+   it, there are two readings, and the run stops.
+4. What no file labels is read from its folders: splits, and then classes.
+
+A layout of label files is a function that gives a `Reading` for each file that it applies to.
+"""
+
+from pathlib import Path
+
+from datasets import Dataset
+
+from ..files import Folder
+from ..links import to_stored
+from ..options import ReadOptions
+from . import batches, boxes, lists, tables
+from .folders import class_folders, only_stores, read_classes, refuse_unread_labels, split_folders, wrapped
+from .reading import Reading, Splits, files_of
+from .weighing import of_named_splits, of_other_files
+
+LAYOUTS = (tables.readings, lists.readings, boxes.readings, batches.readings)
+
+
+def read_folder(folder: Folder, options: ReadOptions) -> Splits:
+    """Every file below the folder is either used or counted in a warning."""
+    reading = _read(folder, options, None, set())
+    labelled = {name for name, rows in reading.splits.items() if len(rows.column_names) > 1}
+    if reading.error and "train" not in labelled:
+        raise reading.error
+    if not reading.files:
+        refuse_unread_labels(folder, bool(labelled))
+    reading = lists.divided_by_lists(reading, folder, options)
+    folder.warn_of_unused([*reading.files, *_images_in(reading.splits, options)])
+    return reading.splits
+
+
+def _read(folder: Folder, options: ReadOptions, split: str | None, taken: set[Path]) -> Reading:
+    """`split` is the split that the folder is, if any. Label files above it have `taken` some images."""
+    own = split or "train"
+    found = [reading for layout in LAYOUTS for reading in layout(folder, options, split)]
+    whole = of_named_splits(found, folder, options)
+    if own not in whole.splits:
+        other = of_other_files(found, folder, options)
+        _add(whole, other, _images_in(whole.splits, options), options)
+    taken = taken | _images_in(whole.splits, options)
+
+    if parts := split_folders(folder, own in whole.splits) if not split else {}:
+        for name, part in parts.items():
+            if name not in whole.splits and taken.isdisjoint(part.images):
+                _add(whole, _read(part, options, name, taken), set(), options)
+    elif own not in whole.splits:
+        if inner := wrapped(folder):
+            _add(whole, lists.divided_by_lists(_read(inner, options, split, taken), inner, options), set(), options)
+        elif rows := read_classes(folder, options, taken):
+            if whole.error and (len(class_folders(folder)) > 1 or only_stores(class_folders(folder)[0].name)):
+                raise whole.error
+            whole.splits[own] = rows
+        if split and split not in whole.splits and folder.images:
+            whole.splits[split] = Dataset.from_dict({"image": list(map(to_stored, folder.images))})
+    return whole
+
+
+def _add(whole: Reading, part: Reading, taken: set[Path], options: ReadOptions) -> None:
+    """The splits that are new, without the images that another split has."""
+    for name, rows in part.splits.items():
+        if name not in whole.splits:
+            free = [row for row, file in enumerate(files_of(rows, options)) if file not in taken] if taken else None
+            whole.splits[name] = rows.select(free, keep_in_memory=True) if free else rows
+    whole.files += part.files
+    whole.error = whole.error or part.error
+
+
+def _images_in(splits: Splits, options: ReadOptions) -> set[Path]:
+    return {file for rows in splits.values() for file in files_of(rows, options)}
