@@ -1,0 +1,61 @@
+"""The texts that describe classes, apart from their labels."""
+
+import json
+import os
+import unicodedata
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from ..messages import some
+from .files import read_text
+
+COLUMNS = ("label", "text")
+
+
+def read_descriptions(source: Mapping[Any, Any] | str | os.PathLike[str]) -> dict[str, list[str]]:
+    """From a mapping of labels to a text or several, a JSON file of one, or a table with a row for each text."""
+    if not isinstance(source, Mapping | str | os.PathLike):
+        raise TypeError(f"Descriptions must be a mapping or a file's path, not {type(source).__name__}.")
+    descriptions: dict[str, list[str]] = {}
+    for key, value in source.items() if isinstance(source, Mapping) else _pairs_in(Path(source).expanduser()):
+        if not isinstance(key, str | Integral) or not (label := _tidy(str(key))):
+            raise ValueError(f"The description {value!r} needs a label, as text or an integer; it has {key!r}.")
+        texts = list(value) if isinstance(value, list | tuple) else [value]
+        if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+            raise ValueError(f"The description of {label!r} must be a text or a list of texts, not {value!r}.")
+        descriptions[label] = list(dict.fromkeys([*descriptions.get(label, []), *map(_tidy, texts)]))
+    return descriptions
+
+
+def _pairs_in(path: Path) -> Iterable[tuple[Any, Any]]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file of descriptions {str(path)!r}.")
+    if path.suffix.lower() == ".json" and (text := read_text(path).lstrip()).startswith("{"):
+        try:
+            return json.loads(text, object_pairs_hook=list)  # a label that stands twice keeps both texts
+        except json.JSONDecodeError as error:
+            raise ValueError(f"Cannot read the descriptions {str(path)!r}: {error}") from error
+    return _rows_of(path)
+
+
+def _rows_of(path: Path) -> list[tuple[Any, Any]]:
+    from .columns import plain  # these import `datasets`, which is slow
+    from .tables import TABLE_SUFFIXES, read_tables
+
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise ValueError(f"{str(path)!r} is not a table of descriptions: expected {', '.join(TABLE_SUFFIXES)}.")
+    pairs, found = [], []
+    for rows in read_tables(path, COLUMNS).sheets.values():
+        found += rows.column_names
+        names = [name for column in COLUMNS for name in rows.column_names if plain(name) == column]
+        if tuple(map(plain, names)) == COLUMNS:
+            pairs += list(zip(rows[names[0]], rows[names[1]], strict=True))
+    if not pairs:
+        raise ValueError(f"{str(path)!r} needs one column 'label' and one 'text'; it has {some(found)}.")
+    return pairs
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
