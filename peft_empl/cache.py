@@ -1,11 +1,9 @@
 """A disk cache of float32 tensors that several runs can share."""
 
 import os
-import shutil
-import stat
-import uuid
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +13,16 @@ import xxhash
 from huggingface_hub.constants import HF_HOME
 from torch import Tensor
 
+from .writing import DRAFT, replacing
+
 CHECKSUM_BYTES = 8
-SECTIONS = ("images", "texts", "spectra", "towers", "responses")
+SECTIONS = ("images", "texts", "spectra", "towers", "responses", "outputs")
+# PEFT_EMPL_CACHE may name a folder that has the user's own `images/`, so a file is ours only by its whole path.
+_KEY = "[0-9a-f]{32}"
+_OUR_PATHS = re.compile(
+    rf"(images/{_KEY}|(?!images/)\w+)/(?P<start>[0-9a-f]{{2}})/((?=(?P=start)){_KEY}|\.{_KEY}|{DRAFT.pattern})"
+    rf"|towers/({_KEY}|tmp\w{{8}}/{_KEY}|{DRAFT.pattern})/tower\.(xml|bin)"
+)
 
 _reported: set[Path] = set()
 
@@ -27,16 +33,39 @@ def cache_root() -> Path:
 
 def cache_size() -> tuple[int, int]:
     """The number of entries, and the bytes that they and their folders take on the disk."""
-    found = [path.stat() for name in SECTIONS for path in (cache_root() / name).rglob("*")]
-    sizes = [512 * entry.st_blocks if hasattr(entry, "st_blocks") else entry.st_size for entry in found]
-    return sum(stat.S_ISREG(entry.st_mode) for entry in found), sum(sizes)
+    files, size = list(_entries()), 0
+    for path in {*files, *(file.parent for file in files)}:
+        with suppress(FileNotFoundError):  # another run's draft
+            size += 512 * found.st_blocks if hasattr(found := path.stat(), "st_blocks") else found.st_size
+    return len(files), size
 
 
 def clear_cache() -> None:
-    # Only our own folders: PEFT_EMPL_CACHE may name a folder that holds other things too.
-    for name in SECTIONS:
-        if (cache_root() / name).exists():
-            shutil.rmtree(cache_root() / name)
+    """Remove the entries, and the folders that this empties."""
+    root = cache_root()
+    for file in list(_entries()):
+        file.unlink(missing_ok=True)
+        with suppress(OSError):
+            for folder in file.relative_to(root).parents[:-1]:
+                (root / folder).rmdir()
+
+
+def _entries() -> Iterator[Path]:
+    root = cache_root()
+    for path in (path for section in SECTIONS for path in (root / section).rglob("*") if path.is_file()):
+        if _OUR_PATHS.fullmatch(path.relative_to(root).as_posix()) or (
+            path.parent.name == path.name[:2] and _values_in(path) is not None
+        ):
+            yield path
+
+
+def _values_in(entry: Path) -> bytes | None:
+    try:
+        content = entry.read_bytes()
+    except OSError:
+        return None
+    checksum, values = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
+    return values if checksum == xxhash.xxh3_64_digest(values) else None
 
 
 def warn_of_no_cache(error: Exception) -> None:
@@ -65,28 +94,16 @@ class TensorCache:
         self.folder = cache_root().joinpath(*folders)
 
     def get(self, key: str) -> Tensor | None:
-        try:
-            content = self._path(key).read_bytes()
-        except OSError:
-            return None
-        checksum, values = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
-        if checksum != xxhash.xxh3_64_digest(values):
-            return None
-        return torch.tensor(np.frombuffer(values, dtype="<f4"))
+        values = _values_in(self._path(key))
+        return None if values is None else torch.tensor(np.frombuffer(values, dtype="<f4"))
 
     def put(self, key: str, tensor: Tensor) -> None:
         values = tensor.detach().float().cpu().numpy().astype("<f4").tobytes()
-        path = self._path(key)
-        draft = path.with_name(f".{uuid.uuid4().hex}")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(xxhash.xxh3_64_digest(values) + values)
-            draft.replace(path)
+            with replacing(self._path(key), durable=False) as file:
+                file.write(xxhash.xxh3_64_digest(values) + values)
         except OSError as error:
             warn_of_no_cache(error)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / key

@@ -1,10 +1,12 @@
 """The command line. A subcommand imports the package only in its `run`, so that `--help` answers at once."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
@@ -24,6 +26,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _print_any_name()
     parser = _Parser(prog="peft-empl", description="Few-shot prompt adapters for CLIP and SigLIP.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
@@ -35,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = partial(_show_warning, set())
         _quieten_libraries(args.command)
         try:
-            return COMMANDS[args.command].run(args) or 0
+            with _turn_to_write(args):
+                return COMMANDS[args.command].run(args) or 0
         except BrokenPipeError:  # as in `peft-empl predict ... | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
@@ -44,6 +48,22 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except KeyboardInterrupt:
             return 130
+
+
+def _print_any_name() -> None:
+    """Windows gives redirected output a code page that lacks most letters."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            is_chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
+            stream.reconfigure(encoding=None if is_chosen else "utf-8", errors="backslashreplace")
+
+
+def _turn_to_write(args: argparse.Namespace) -> AbstractContextManager[None]:
+    """A command may read the folder that it writes, so it holds the lock throughout. Only the first process writes."""
+    from ..writing import locked
+
+    writes = getattr(args, "output_dir", None) is not None and os.environ.get("RANK", "0") == "0"
+    return locked(args.output_dir) if writes else nullcontext()
 
 
 def _quieten_libraries(command: str) -> None:

@@ -1,0 +1,185 @@
+"""How everything is written: a file is replaced whole or not at all, only if it is ours, and it keeps its mode."""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from .messages import printable
+
+AnyPath = str | os.PathLike[str]
+
+#: A complete set of files waits here while they move into place, so that a kill in between loses nothing.
+PENDING = ".pending"
+#: It marks `PENDING` as ours, and lists the names to remove before the first file moves.
+JOURNAL = ".journal"
+DRAFT = re.compile(r"\.draft-[0-9a-f]{8}-[0-9a-f]{32}")
+SECONDS_BEFORE_NOTICE = 5
+
+_held: set[tuple[int, int, str]] = set()
+
+
+def checksum(content: bytes | str) -> str:
+    return xxhash.xxh3_64_hexdigest(content.encode(errors="surrogatepass") if isinstance(content, str) else content)
+
+
+def check_writable(folder: AnyPath) -> None:
+    """Fail now, not after the work whose result goes there."""
+    path = Path(folder).expanduser().absolute()
+    existing = next((parent for parent in (path, *path.parents) if os.path.lexists(parent)), None)
+    if existing is None:
+        raise FileNotFoundError(f"Cannot save to {os.fspath(folder)!r}: there is no drive {path.anchor!r}.")
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise OSError(f"Cannot save to {os.fspath(folder)!r}: {str(existing)!r} is not a writable folder.")
+
+
+def check_replaceable(file: AnyPath, kind: str, is_ours: Callable[[bytes], object]) -> None:
+    """Refuse unless the file is missing, empty or, by its content, an earlier `kind` of ours."""
+    path = real_path(file)
+    check_writable(path.parent)
+    if path.exists() and not (path.is_file() and (not (content := path.read_bytes()) or is_ours(content))):
+        raise FileExistsError(f"{os.fspath(file)!r} is not {kind} as we wrote it, so it stays; use another name.")
+
+
+def real_path(path: AnyPath) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+@contextmanager
+def locked(path: AnyPath) -> Iterator[None]:
+    """One writer at a time on this machine. A change in place holds this from its read to its write; it may nest."""
+    key = checksum(f"{os.path.normcase(real_path(path))} {Path.home()}")
+    if (holder := (os.getpid(), threading.get_ident(), key)) in _held:
+        yield
+        return
+    # The lock lies elsewhere, so that it is never uploaded with a folder.
+    lock = FileLock(Path(tempfile.gettempdir(), f"peft-empl-{key}.lock"), thread_local=False)
+    try:
+        lock.acquire(SECONDS_BEFORE_NOTICE)
+    except Timeout:
+        print(f"Waiting for another run that writes to {printable(os.fspath(path))}", file=sys.stderr, flush=True)
+        lock.acquire()
+    _held.add(holder)
+    try:
+        yield
+    finally:
+        _held.remove(holder)
+        lock.release()
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A free name beside `path`. Whatever still has it at the end is removed.
+
+    Not `tempfile`'s: what it makes is its owner's alone, and on Windows stays so after a move.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(_draft_prefix(path) + uuid.uuid4().hex)
+    try:
+        yield draft
+    finally:
+        _remove(draft)
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that a killed run left. The caller holds the lock."""
+    for draft in path.parent.glob(_draft_prefix(path) + "*"):
+        _remove(draft)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes this name once the block has ended without an error. A `durable` one survives a power cut."""
+    with drafting(path) as draft:
+        with _new_file(draft, path, durable) as file:
+            yield file
+        draft.replace(path)
+
+
+def write_together(folder: AnyPath, files: Mapping[str, bytes], remove: Collection[str] = ()) -> None:
+    """Replace all the files or none, for a reader that asks `current`. Other files in the folder stay.
+
+    The names in `remove` go before any new file comes, so no reader at all finds one of them beside a new file.
+    """
+    check_writable(folder)
+    path = Path(folder).expanduser()
+    with locked(path):
+        _clean_up(path, {*files, *remove})
+        with drafting(path / PENDING) as draft:
+            draft.mkdir()
+            for name, content in {**files, JOURNAL: "\n".join(remove).encode()}.items():
+                with _new_file(draft / name, path / name, durable=True) as file:
+                    file.write(content)
+            draft.rename(path / PENDING)
+        _finish_pending(path)
+
+
+def current(folder: Path, name: str) -> Path:
+    """Where the last complete `write_together` has this file."""
+    return waiting if (waiting := folder / PENDING / name).is_file() else folder / name
+
+
+def read_current(folder: Path, name: str) -> bytes | None:
+    return path.read_bytes() if (path := current(folder, name)).exists() else None
+
+
+@contextmanager
+def _new_file(path: Path, like: Path, durable: bool) -> Iterator[BinaryIO]:
+    with open(path, "xb") as file:
+        if like.is_file():  # before the content, which may be private
+            if sys.platform != "win32":
+                for owner in ((-1, like.stat().st_gid), (like.stat().st_uid, -1)):
+                    with suppress(OSError):
+                        os.chown(path, *owner)
+            with suppress(PermissionError):  # a FAT drive has no modes
+                shutil.copymode(like, path)
+        yield file
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _clean_up(folder: Path, names: set[str]) -> None:
+    """After a killed run. The first releases left no mark on their folders, which are known by the names in them."""
+    if (pending := folder / PENDING).exists():
+        if not (pending / JOURNAL).exists() and not names.issuperset(os.listdir(pending)):
+            raise FileExistsError(f"{str(pending)!r} is not ours, and saving needs that name; use another folder.")
+        _finish_pending(folder)
+    remove_drafts(pending)
+    for draft in folder.glob(".draft-????????"):
+        if draft.is_dir() and names.issuperset(os.listdir(draft)):
+            _remove(draft)
+
+
+def _finish_pending(folder: Path) -> None:
+    pending, journal = folder / PENDING, folder / PENDING / JOURNAL
+    if journal.exists():
+        for name in journal.read_text().splitlines():
+            (folder / Path(name).name).unlink(missing_ok=True)
+        journal.write_text("")  # from here on, those names may be the new files
+    for path in sorted(set(pending.iterdir()) - {journal}):
+        path.replace(folder / path.name)
+    journal.unlink(missing_ok=True)
+    pending.rmdir()
+
+
+def _draft_prefix(path: Path) -> str:
+    return f".draft-{checksum(path.name)[:8]}-"
+
+
+def _remove(draft: Path) -> None:
+    with suppress(OSError):
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink()
