@@ -19,6 +19,8 @@ class LoopbackHub(ThreadingHTTPServer):
         self.private = set()
         self.branches = {}  # (repository, branch) -> commit
         self.refuses_commits = False
+        self.is_cut_off = False  # it drops every connection, as if there were no network
+        self.requests = 0
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def files(self, repo, branch="main"):
@@ -26,6 +28,11 @@ class LoopbackHub(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        self.server.requests += 1
+        if not self.server.is_cut_off:
+            super().handle()
+
     def log_message(self, *_):
         pass
 
@@ -68,11 +75,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})
         if hub.refuses_commits:
             return self.reply({"error": "Storage limit reached"}, 403)
-        entries = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
+        lines = [json.loads(line) for line in body.splitlines()]
+        entries = [line["value"] for line in lines if line["key"] == "file"]
         commit = hashlib.sha1(body).hexdigest()
-        hub.commits[repo][commit] = hub.files(repo, branch) | {
-            file["path"]: base64.b64decode(file["content"]) for file in entries
-        }
+        deleted = [line["value"]["path"] for line in lines if line["key"] == "deletedFile"]
+        kept = {name: content for name, content in hub.files(repo, branch).items() if name not in deleted}
+        hub.commits[repo][commit] = kept | {file["path"]: base64.b64decode(file["content"]) for file in entries}
         hub.branches[repo, branch] = commit
         return self.reply({"commitUrl": f"{hub.url}/{repo}/commit/{commit}", "commitOid": commit})
 
@@ -82,8 +90,11 @@ class Handler(BaseHTTPRequestHandler):
         repo = download[1] if download else "/".join(path.split("/")[3:5])
         if repo not in hub.commits or (repo in hub.private and not self.signed_in):
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
-        latest = hub.branches.get((repo, "main"))
+        if "/tree/" in path:
+            return self.reply([])
         if not download:
+            revision = path.partition("/revision/")[2] or "main"
+            latest = hub.branches.get((repo, revision), revision if revision in hub.commits[repo] else None)
             return self.reply(
                 {
                     "id": repo,

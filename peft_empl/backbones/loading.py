@@ -1,13 +1,18 @@
 """Opening a base model, its processor and its tokenizer by name."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
+from accelerate.utils import patch_environment
 from transformers import AutoConfig, AutoModel, AutoProcessor, AutoTokenizer
 
 from . import TokenIds, family_of
+from .hub import COMMIT_ATTRIBUTE, cached_commit, source_options, split_revision
+from .hub import commit_of as commit_of
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 ZERO_SHOT_TEXT = "a photo of a"
@@ -22,24 +27,33 @@ def load_base_model(
 ) -> tuple[Any, Any]:
     """A dual model, in float32 on the best device unless told otherwise, and its processor.
 
-    Without `text_layers`, encoding a text raises `NoTextTowerError`.
+    `name` is a folder, a Hub id or `ID@REVISION`. Without `text_layers`, encoding a text raises `NoTextTowerError`.
     """
-    # An adapter records this name, and must find the folder from anywhere.
-    name = str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
     device = pick_device(device)
-    source = {"revision": revision, "trust_remote_code": False}
-    try:
-        config = AutoConfig.from_pretrained(name, **source)
-    except (OSError, ValueError) as error:
-        raise OSError(f"Cannot open the model {name!r} as a folder or a Hub id: {_first_line(error)}") from error
-    family_of(config)
-    if not hasattr(config, "vision_config"):
-        raise ValueError(f"{name!r} is a text model alone; classifying images needs both towers.")
-    if not text_layers:
-        config.text_config.num_hidden_layers = 0
-    processor = AutoProcessor.from_pretrained(name, **source)
-    model = AutoModel.from_pretrained(name, config=config, dtype=dtype or torch.float32, **source)
+    with _opening(name, revision) as (name, source):
+        with _named_in_errors(name, source):
+            config = AutoConfig.from_pretrained(name, **source)
+        family_of(config)
+        if not hasattr(config, "vision_config"):
+            raise ValueError(f"{name!r} is a text model alone; classifying images needs both towers.")
+        if not text_layers:
+            config.text_config.num_hidden_layers = 0
+        if commit := cached_commit(name, source["revision"]):
+            source["revision"] = commit  # every file from one commit, even if the branch moves meanwhile
+        with _named_in_errors(name, source):
+            processor = _processor(name, source)
+        # `AutoModel` looks for an adapter beside the weights, and for that alone forgets `local_files_only`.
+        options = {**source, "adapter_kwargs": {"local_files_only": source["local_files_only"]}}
+        # Given only `.bin` weights, transformers would ask a service to convert them, and download that copy too.
+        with patch_environment(disable_safetensors_conversion="1"):
+            model = AutoModel.from_pretrained(name, config=config, dtype=dtype or torch.float32, **options)
+    setattr(model, COMMIT_ATTRIBUTE, commit)
     return model.to(device).requires_grad_(False), processor
+
+
+def load_processor(name: str, revision: str | None = None) -> Any:
+    with _opening(name, revision) as (name, source), _named_in_errors(name, source):
+        return _processor(name, source)
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
@@ -54,7 +68,8 @@ def find_tokenizer(name: str | None, revision: str | None = None) -> Any | None:
     if not name:
         return None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        with _opening(name, revision) as (name, source):
+            tokenizer = AutoTokenizer.from_pretrained(name, **source)
     except (OSError, ValueError, TypeError):
         return None
     # Given a folder without tokenizer files, transformers may build a tokenizer of special tokens alone.
@@ -71,6 +86,41 @@ def tokenize(tokenizer: Any, texts: Sequence[str], opening: bool = False) -> lis
     spelled = [text.lower() if opening or not text else f" {text.lower()}" for text in texts]
     encoded = tokenizer(spelled, add_special_tokens=False, padding=False, verbose=False)
     return [tuple(ids) for ids in encoded["input_ids"]]
+
+
+@contextmanager
+def _opening(name: str, revision: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The plain name, and the keywords for `from_pretrained`."""
+
+    def applies_to_us(record: logging.LogRecord) -> bool:
+        # SigLIP's config has CLIP's start and end ids, beyond its vocabulary. We take them from the tokenizer.
+        return "_token_id must be `None` or an integer" not in record.getMessage()
+
+    name, revision = split_revision(name, revision)
+    logger = logging.getLogger("transformers.configuration_utils")
+    logger.addFilter(applies_to_us)
+    try:
+        yield name, {**source_options(name, revision), "trust_remote_code": False}
+    finally:
+        logger.removeFilter(applies_to_us)
+
+
+@contextmanager
+def _named_in_errors(name: str, source: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        shown = f"{name}@{source['revision']}" if source["revision"] else name
+        raise OSError(f"Cannot open the model {shown!r} as a folder or a Hub id: {_first_line(error)}") from error
+
+
+def _processor(name: str, source: dict[str, Any]) -> Any:
+    """With Pillow's resizing. Where torchvision is installed transformers prefers that, whose pixels differ."""
+    processor = AutoProcessor.from_pretrained(name, **source)
+    if hasattr(processor, "image_processor") and not type(processor.image_processor).__name__.endswith("Pil"):
+        # Given to `AutoProcessor`, `backend` would reach the tokenizer too.
+        processor.image_processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **source)
+    return processor
 
 
 def _first_line(error: Exception) -> str:
