@@ -1,35 +1,38 @@
 """An adapter's files, in a folder or on the Hub."""
 
+import json
 import os
-import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-from huggingface_hub import CommitOperationAdd, HfApi, get_token, hf_hub_download
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from ..cache import digest
+from ..backbones.hub import source_options
+from ..writing import AnyPath, current, locked, read_current, write_together
+from ..writing import check_writable as check_writable
+from .notes import ADAPTER_CARD, Read, card_files, card_names, given_header
 
-# A complete save waits here while its files move into place, so that a kill in between loses nothing.
-PENDING = ".pending"
-README = "README.md"
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+#: From the name of the folder or the id of the repository to the card's text.
+RenderCard = Callable[[str], str]
 
 
 def find_file(source: str, name: str, revision: str | None = None) -> Path:
     """`source` is a folder, a Hub id, or `id@revision`."""
     folder = Path(source).expanduser()
     if folder.is_dir():
-        for path in (folder / PENDING / name, folder / name):
-            if path.is_file():
-                return path
+        if (path := current(folder, name)).is_file():
+            return path
         raise FileNotFoundError(f"{source!r} is not an adapter: it has no {name}.")
     repo_id, _, named_revision = source.partition("@")
     try:
-        return Path(hf_hub_download(repo_id, name, revision=named_revision or revision))
+        return Path(hf_hub_download(repo_id, name, **source_options(repo_id, named_revision or revision)))
     except HFValidationError as error:
         raise FileNotFoundError(f"There is no adapter folder {source!r}.") from error
     except Exception as error:  # the Hub client and its HTTP library each raise their own kinds
@@ -38,43 +41,48 @@ def find_file(source: str, name: str, revision: str | None = None) -> Path:
         ) from error
 
 
-def check_writable(folder: str | os.PathLike[str]) -> None:
-    """Fail now, not after the work whose result goes there."""
-    path = Path(folder).expanduser().absolute()
-    existing = next(parent for parent in (path, *path.parents) if parent.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise OSError(f"Cannot save to {os.fspath(folder)!r}: {str(existing)!r} is not a writable folder.")
+def reader_of(folder: AnyPath) -> Read:
+    return partial(read_current, Path(folder).expanduser())
 
 
-def write_together(folder: str | os.PathLike[str], files: dict[str, bytes]) -> None:
-    """Replace all the files or none. Other files in the folder stay, and two writers take turns."""
-    check_writable(folder)
-    path = Path(folder).expanduser()
-    path.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=path))
+def name_of(folder: AnyPath) -> str:
+    return os.path.basename(os.path.abspath(os.path.expanduser(folder)))
+
+
+def holds_adapter(read: Read) -> bool:
+    """Whether one of ours is there, whole or damaged."""
+    config = read(CONFIG_FILE) or b""
     try:
-        for name, content in files.items():
-            with open(draft / name, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        # The lock lies elsewhere, so that it is never uploaded with the folder.
-        with FileLock(Path(tempfile.gettempdir(), f"peft-empl-{digest([str(path.resolve()), str(Path.home())])}.lock")):
-            _finish_pending(path)
-            draft.rename(path / PENDING)
-            _finish_pending(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        return json.loads(config)["peft_type"] == "EMPL"
+    except (KeyError, TypeError):
+        return False
+    except (ValueError, RecursionError):
+        return b'"EMPL"' in config or b".empl_" in (read(WEIGHTS_FILE) or b"")
 
 
-def readme_in(folder: Path) -> bytes | None:
-    return (folder / README).read_bytes() if (folder / README).is_file() else None
+def check_can_save(folder: AnyPath) -> None:
+    """Fail now, not after the work whose result goes there."""
+    check_writable(folder)
+    read, path = reader_of(folder), Path(folder).expanduser()
+    _check_free(read, os.fspath(folder))
+    weights = [*path.glob("model*.safetensors"), *path.glob("pytorch_model*.bin")]
+    if weights and (path / "config.json").is_file() and not holds_adapter(read):
+        raise FileExistsError(
+            f"{os.fspath(folder)!r} holds a model, which transformers would from then on load with this adapter; "
+            "use a folder of its own."
+        )
 
 
-def _readme_on_hub(repo_id: str, token: str | None, revision: str | None) -> bytes | None:
-    if not HfApi(token=token).file_exists(repo_id, README, revision=revision):
-        return None
-    return Path(hf_hub_download(repo_id, README, revision=revision, token=token)).read_bytes()
+def save_adapter(folder: AnyPath, files: dict[str, bytes], card: RenderCard) -> None:
+    """An adapter that is there stays whole until the new one is, and the user's changes to its card survive."""
+    with locked(folder):
+        check_can_save(folder)
+        write_together(folder, files | card_files(reader_of(folder), ADAPTER_CARD, card(name_of(folder))))
+
+
+def card_header(folder: AnyPath) -> dict[str, Any]:
+    """The `license`, `language`, `datasets` and further `tags` of our card in a local folder, where it has them."""
+    return given_header(reader_of(folder), ADAPTER_CARD) if os.path.isdir(os.path.expanduser(folder)) else {}
 
 
 def check_can_push(repo_id: str, token: str | None) -> None:
@@ -85,22 +93,76 @@ def check_can_push(repo_id: str, token: str | None) -> None:
 
 def upload(
     repo_id: str,
-    contents: Callable[[str, bytes | None], dict[str, bytes]],
+    files: dict[str, bytes],
+    card: RenderCard,
     message: str,
-    private: bool | None,
+    private: bool | None = None,
     token: str | None = None,
     revision: str | None = None,
 ) -> Any:
-    """One commit of the files that `contents` gives for the repository's whole id and its present README."""
-    repo_id = _create_repo(repo_id, private, token, revision)
-    files = [CommitOperationAdd(*file) for file in contents(repo_id, _readme_on_hub(repo_id, token, revision)).items()]
-    return HfApi(token=token).create_commit(repo_id, files, commit_message=message, revision=revision)
+    """As `save_adapter`, in one commit. It creates the repository and the branch if need be."""
+
+    def contents(whole_id: str, read: Read) -> dict[str, bytes]:
+        _check_free(read, whole_id)
+        return files | card_files(read, ADAPTER_CARD, card(whole_id))
+
+    return commit(repo_id, contents, message, private, token, revision)
 
 
-def _create_repo(repo_id: str, private: bool | None, token: str | None, revision: str | None) -> str:
-    """Returns the id with its owner."""
+def commit(
+    repo_id: str,
+    contents: Callable[[str, Read], dict[str, bytes]],
+    message: str,
+    private: bool | None = None,
+    token: str | None = None,
+    revision: str | None = None,
+    stale: Callable[[Read], Collection[str]] = lambda _: (),
+) -> Any:
+    """Upload what `contents` gives for the repository's whole id and its present files, and remove the `stale` ones."""
     check_can_push(repo_id, token)
     api = HfApi(token=token)
+
+    @cache
+    def exists(name: str) -> bool:
+        return api.file_exists(repo_id, name, revision=revision)
+
+    @cache
+    def read(name: str) -> bytes | None:
+        return Path(api.hf_hub_download(repo_id, name, revision=revision)).read_bytes() if exists(name) else None
+
+    with _reaching_the_hub(repo_id):
+        repo_id = _create_repo(api, repo_id, private, revision)
+        files = contents(repo_id, read)
+        operations: list[Any] = [
+            *(CommitOperationAdd(*file) for file in files.items()),
+            *(CommitOperationDelete(name) for name in stale(read) if name not in files and exists(name)),
+        ]
+        return api.create_commit(repo_id, operations, commit_message=message, revision=revision)
+
+
+def _check_free(read: Read, place: str) -> None:
+    if not holds_adapter(read):
+        for name in (CONFIG_FILE, WEIGHTS_FILE, "adapter_model.bin"):
+            if read(name):
+                raise FileExistsError(
+                    f"{place!r} holds an {name} that is not peft-empl's, such as a LoRA's; use another place."
+                )
+    card_names(read, ADAPTER_CARD)
+
+
+@contextmanager
+def _reaching_the_hub(repo_id: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # By name: the client's HTTP library differs between its versions.
+        if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+            raise ConnectionError(f"Cannot reach the Hub to push {repo_id!r}: {error}") from error
+        raise
+
+
+def _create_repo(api: HfApi, repo_id: str, private: bool | None, revision: str | None) -> str:
+    """Returns the id with its owner."""
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     if private and not api.model_info(repo_id).private:
         raise ValueError(
@@ -109,10 +171,3 @@ def _create_repo(repo_id: str, private: bool | None, token: str | None, revision
     if revision not in (None, "main") and not str(revision).startswith("refs/"):
         api.create_branch(repo_id, branch=str(revision), exist_ok=True)
     return repo_id
-
-
-def _finish_pending(folder: Path) -> None:
-    if (folder / PENDING).is_dir():
-        for path in list((folder / PENDING).iterdir()):
-            path.replace(folder / path.name)
-        (folder / PENDING).rmdir()
