@@ -1,11 +1,14 @@
 import csv
 import os
+import shutil
+from pathlib import Path
 
 import pytest
+from datasets import Dataset
 from tiny import CLASSES, picture, write_folder
 
-from peft_empl import PromptClassifier, add, sort_images
-from peft_empl.classifier.sorting import Folders
+from peft_empl import PromptClassifier, add, compose, fit, sort_images
+from peft_empl.classifier.sorting import Folders, table_output
 from peft_empl.data.sources import read_training_rows
 from peft_empl.data.splits import ReadOptions
 
@@ -91,3 +94,93 @@ def test_many_files_are_encoded_once(odd, tmp_path):
     first = sort_images(odd, pile)
     with odd.model.vision_model.register_forward_hook(lambda *_: seen.append(1)):
         assert (sort_images(odd, pile), seen) == (first, [])
+
+
+def test_a_table_replaces_only_our_own_unedited_answers(odd, tmp_path, monkeypatch):
+    pile, table = write_folder(tmp_path / "pile", ["boat"], 1), tmp_path / "answers.csv"
+
+    def assert_stays(content):
+        table.write_bytes(content)
+        with pytest.raises(FileExistsError, match="so it stays"):
+            sort_images(odd, pile, output=table)
+        assert table.read_bytes() == content
+
+    assert_stays(b"image,label,score\na.png,cat,1\n")
+    table.unlink()
+    sort_images(odd, pile, output=table, top_k=2)
+    assert_stays((ours := table.read_bytes()).replace("bâteau".encode(), b"corrected"))
+    monkeypatch.setenv("PEFT_EMPL_CACHE", str(tmp_path / "no record, as of an earlier release"))
+    assert_stays(ours.replace(b"\r\n", b",notes\r\n"))
+    table.write_bytes(ours)
+    table.chmod(0o600)
+    (tmp_path / "link.csv").symlink_to(table)
+    sort_images(odd, pile, output=tmp_path / "link.csv")
+    assert (list(read(table)[0]), table.stat().st_mode & 0o777) == (["image", "label", "score"], 0o600)
+
+
+def test_a_run_that_fails_leaves_the_last_answers_and_no_half_copy(odd, tmp_path, monkeypatch):
+    pile, table = write_folder(tmp_path / "pile", ["boat"], 2), tmp_path / "answers.csv"
+    sort_images(odd, pile / "boat/1.png", output=table)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    def on_a_full_disk(source, target):
+        target.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(shutil, "copy2", on_a_full_disk)
+    with pytest.raises(OSError, match="No space"):
+        sort_images(odd, pile, output=table, sort_into=tmp_path / "sorted")
+    with pytest.warns(UserWarning, match="no answers|not an image"):
+        sort_images(odd, table, output=table)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def sort(root, answers):
+    with Folders(root, ["cat", "owl"]).filling() as folders:
+        for image, label in answers.items():
+            folders.add({"image": str(image), "label": label})
+
+
+def pile_of_one_name(folder, count):
+    for number in range(count):
+        (folder / str(number)).mkdir()
+        (folder / f"{number}/image.bmp").write_text(f"{number:03}")
+    return [folder / f"{number}/image.bmp" for number in range(count)]
+
+
+def test_sorting_again_names_the_copies_under_another_class(tmp_path):
+    images = pile_of_one_name(tmp_path, 3)
+    sort(tmp_path / "sorted", dict.fromkeys(images, "cat"))
+    with pytest.warns(UserWarning, match=r"not removed: 'cat/image-2.bmp'\.$"):
+        sort(tmp_path / "sorted", dict.fromkeys(images, "cat") | {images[1]: "owl"})
+    assert (tmp_path / "sorted/owl/image.bmp").read_text() == (tmp_path / "sorted/cat/image-2.bmp").read_text() == "001"
+
+
+def test_files_of_one_name_are_sorted_in_linear_time(tmp_path, monkeypatch):
+    images, looks = pile_of_one_name(tmp_path, 100), []
+    for owner, name in [(os.path, "lexists"), (Path, "read_bytes")]:
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda path, real=real: looks.append(path) or real(path))
+    for some in (images[:50], images):
+        sort(tmp_path / "sorted", dict.fromkeys(some, "cat"))
+    assert len(os.listdir(tmp_path / "sorted/cat")) == 100
+    assert len(looks) < 4 * 100
+
+
+def test_a_products_views_stay_apart(clip, tmp_path):
+    labels = {"colour": {"cat": "red", "boat": "yellow/gold"}, "label": {"cat": "cat", "boat": "boat"}}
+    for view, names in labels.items():
+        rows = [{"image": picture(kind, seed), "label": name} for kind, name in names.items() for seed in range(4)]
+        fit(Dataset.from_list(rows), model=clip.folder, max_steps=0, view=view, output_dir=tmp_path / view)
+    product = PromptClassifier.from_pretrained(compose([tmp_path / view for view in labels]))
+    pile = write_folder(tmp_path / "pile", ["boat"], 1, start=9)
+    (answer,) = sort_images(product, pile, output=tmp_path / "answers.csv", sort_into=pile / "sorted")
+    colour, kind = (f"{max(answer['views'][view]['scores'].values()):.4f}" for view in labels)
+    assert list(read(tmp_path / "answers.csv")[0].items())[3:] == [
+        *[("colour", "yellow/gold"), ("colour_score", colour)],
+        *[("view_label", "boat"), ("view_label_score", kind)],
+    ]
+    assert table_output(tmp_path / "answers.csv").has_our_form((tmp_path / "answers.csv").read_bytes())
+    assert (pile / "sorted/yellow%2Fgold/boat/9.png").is_file()
+    with pytest.warns(UserWarning, match="Passed over 1 "):
+        sort_images(product, pile, sort_into=pile / "sorted")
