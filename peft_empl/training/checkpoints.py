@@ -1,19 +1,29 @@
-"""A checkpoint is whole or ignored, and belongs to the data that it was made on."""
+"""A checkpoint is whole or ignored, and belongs to the data that it was made on. Another program's is never touched."""
 
 import json
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
+from transformers import TrainerCallback
 
+from ..adapter.files import CONFIG_FILE, WEIGHTS_FILE, holds_adapter, reader_of
+from ..adapter.notes import ADAPTER_CARD, README, has_notes
 from ..adapter.state import AdapterState
 from ..cache import digest
 from ..data.features import FeatureSet
 from ..tuner.saved import SavedAdapter
+from ..writing import DRAFT, replacing
 
 #: The Trainer writes this last.
 LAST_FILE = "trainer_state.json"
 DATA_FILE = "data_digest.txt"
+RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
+OTHER_FILES = (CONFIG_FILE, WEIGHTS_FILE, "optimizer.pt", "scheduler.pt", "scaler.pt")
 
 
 def digest_of(data: FeatureSet) -> str:
@@ -21,9 +31,55 @@ def digest_of(data: FeatureSet) -> str:
 
 
 def begin(folder: Path, data_digest: str) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     (folder / LAST_FILE).unlink(missing_ok=True)
-    (folder / DATA_FILE).write_text(data_digest)
+    with replacing(folder / DATA_FILE) as file:
+        file.write(data_digest.encode())
+
+
+@contextmanager
+def only_our_own(trainer: Any) -> Iterator[None]:
+    """Around `Trainer.train`, which would overwrite and delete any folder named as a checkpoint."""
+    trainer.add_callback(keeper := _Keeper(trainer.args.save_total_limit))
+    trainer.args.save_total_limit = None
+    try:
+        yield
+    finally:
+        trainer.args.save_total_limit = keeper.limit
+        trainer.remove_callback(keeper)
+
+
+class _Keeper(TrainerCallback):
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        every = state.save_steps if args.save_strategy == "steps" else 1
+        for step, folder in _numbered(args.output_dir).items() if args.save_strategy != "no" else ():
+            is_needed = state.global_step < step <= state.max_steps and (step % every == 0 or step == state.max_steps)
+            if is_needed and not (is_ours(folder) or _is_unused(folder)):
+                raise FileExistsError(f"{str(folder)!r} is another program's checkpoint; use another output folder.")
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._prune(args, state, Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.best_model_checkpoint:
+            self._prune(args, state)
+
+    def _prune(self, args: Any, state: Any, *needed: Path) -> None:
+        """Keep the needed, the best and the newest, up to the limit."""
+        if self.limit and self.limit > 0 and args.should_save:
+            kept = {*needed, *([Path(state.best_model_checkpoint)] if state.best_model_checkpoint else [])}
+            others = [
+                folder for folder in _numbered(args.output_dir).values() if is_ours(folder) and folder not in kept
+            ]
+            for folder in sorted(others, key=_age_order, reverse=True)[max(self.limit - len(kept), 0) :]:
+                _remove(folder)
+
+
+def is_ours(folder: Path) -> bool:
+    """The first release's have no digest."""
+    return folder.is_dir() and ((folder / DATA_FILE).is_file() or holds_adapter(reader_of(folder)))
 
 
 def is_whole(folder: Path) -> bool:
@@ -35,7 +91,7 @@ def is_whole(folder: Path) -> bool:
 
 def to_resume(output_dir: str, asked: str | bool) -> str:
     """The checkpoint that is named, or with True the newest whole one."""
-    folders = sorted(Path(output_dir).glob("checkpoint-*")) if asked is True else [Path(str(asked))]
+    folders = sorted(filter(is_ours, Path(output_dir).glob("checkpoint-*"))) if asked is True else [Path(str(asked))]
     whole = [folder for folder in folders if is_whole(folder)]
     if not whole:
         raise ValueError(
@@ -43,7 +99,7 @@ def to_resume(output_dir: str, asked: str | bool) -> str:
         )
     for folder in (folder for folder in folders if folder not in whole):
         warnings.warn(f"{str(folder)!r} was not written to its end, and is passed over.", stacklevel=2)
-    return str(max(whole, key=lambda folder: ((folder / LAST_FILE).stat().st_mtime_ns, len(folder.name), folder.name)))
+    return str(max(whole, key=_age_order))
 
 
 def check_same_run(folder: str, present: AdapterState, data_digest: str) -> None:
@@ -57,3 +113,30 @@ def check_same_run(folder: str, present: AdapterState, data_digest: str) -> None
         raise ValueError(f"Cannot resume from {folder!r}: it was made on other images or classes.")
     if saved.contexts.shape != present.contexts.shape:
         raise ValueError(f"Cannot resume from {folder!r}: its context has another shape.")
+
+
+def _numbered(output_dir: str) -> dict[int, Path]:
+    found = (re.fullmatch(r"checkpoint-([1-9]\d*)", path.name) for path in Path(output_dir).glob("checkpoint-*"))
+    return {int(name[1]): Path(output_dir, name[0]) for name in found if name}
+
+
+def _age_order(folder: Path) -> tuple[int, int, str]:
+    """The oldest first, after those that were cut short."""
+    return (folder / LAST_FILE).stat().st_mtime_ns if is_whole(folder) else 0, len(folder.name), folder.name
+
+
+def _is_unused(folder: Path) -> bool:
+    """Of several processes, another may write its random state before the first has marked the folder as ours."""
+    return folder.is_dir() and all(
+        RANDOM_STATE.fullmatch(path.name) or DRAFT.fullmatch(path.name) for path in folder.iterdir()
+    )
+
+
+def _remove(folder: Path) -> None:
+    """Only the files that we wrote. What the user has put there stays."""
+    card = [] if has_notes(reader_of(folder), ADAPTER_CARD) else [README]
+    random_states = [path.name for path in folder.iterdir() if RANDOM_STATE.fullmatch(path.name)]
+    with suppress(OSError):
+        for name in (LAST_FILE, *card, *OTHER_FILES, *random_states, DATA_FILE):
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()

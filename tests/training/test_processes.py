@@ -1,0 +1,48 @@
+"""Devices, and the documented command for several processes."""
+
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from tiny import ROOT, write_folder
+
+from peft_empl import EMPLTrainingArguments
+from peft_empl.training import devices
+
+
+def test_the_asked_gpu_is_the_trainers(tmp_path, monkeypatch):
+    make, chosen = partial(EMPLTrainingArguments, str(tmp_path)), []
+    monkeypatch.setattr(devices, "pick_device", torch.device)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
+    try:
+        arguments = devices.arguments_on("cuda:1", make)
+        assert (str(arguments.device), str(Accelerator().device), chosen) == ("cuda:1", "cuda:1", [1])
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
+        devices.arguments_on("cuda:1", make)
+
+
+def test_the_documented_cpu_command_writes_the_table_of_one_process(parts, cli, tmp_path, monkeypatch):
+    page = (ROOT / "docs/deploying.md").read_text(encoding="utf-8")
+    words = shlex.split(re.search(r"On a CPU, .*?\$ torchrun (.*?)\n", page, re.DOTALL)[1])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/photos").symlink_to(parts[0])
+    write_folder(tmp_path / "dump", ["cat", "golden_retriever", "owl"], count=175)  # over one round
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    command = [sys.executable, "-m", "torch.distributed.run", "--log_dir", "logs", *words]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert sorted(path.name for path in tmp_path.glob("logs/*/attempt_0/*")) == ["0", "1"]
+    assert done.stdout == cli("predict", "out/photos", "dump", "--output", "one.csv").out
+    assert (tmp_path / "answers.csv").read_text() == (tmp_path / "one.csv").read_text()
