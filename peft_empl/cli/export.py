@@ -1,11 +1,9 @@
 """Write the image tower and the classifier as one ONNX graph, with a script that needs no torch."""
 
 import argparse
-from functools import partial
-from pathlib import Path
 
 from ..messages import printable
-from .common import DATA_FLAGS, add_data_flags, add_hub_flags, check_destination, hub_id, read_options, warn_of_ignored
+from .common import DATA_FLAGS, add_data_flags, add_hub_flags, hub_id, read_options, warn_of_ignored
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +18,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..adapter.files import readme_in, upload, write_together
+    from ..adapter.files import check_can_push, reader_of
     from ..classifier import PromptClassifier
     from ..data.unlabelled import read_any_images
-    from ..export.exporting import Export, check_free
+    from ..export.exporting import Export
+    from ..export.replacing import check_free
+    from ..writing import check_writable
 
-    check_destination(args)
-    check_free(folder := Path(args.output_dir).expanduser())
+    check_writable(args.output_dir)
+    check_free(reader_of(args.output_dir), args.output_dir)
+    if args.push_to_hub:
+        check_can_push(hub_id(args), None)
+    else:
+        warn_of_ignored(args, ["hub_model_id", "hub_private_repo"], "without `--push_to_hub`")
     if args.int8 and args.dataset is None:
         raise ValueError("`--int8` calibrates on your own images: pass `--dataset`.")
     if not args.int8:
@@ -36,9 +40,7 @@ def run(args: argparse.Namespace) -> None:
     export = Export(classifier, args.classes, args.allow_none, images)
     if export.agreement:
         print(export.agreement)
-    contents = partial(export.files, license=args.license)
-    write_together(folder, contents(folder.resolve().name, readme_in(folder)))
+    export.save(args.output_dir, args.license)
     print(f"The export is in {printable(args.output_dir)}", flush=True)
     if args.push_to_hub:
-        commit = upload(hub_id(args), contents, "Upload a classifier", args.hub_private_repo)
-        print(f"Pushed to {commit.repo_url}")
+        print(f"Pushed to {export.push(hub_id(args), args.hub_private_repo, args.license).repo_url}")

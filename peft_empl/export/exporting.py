@@ -1,9 +1,11 @@
 """The files of an export: the steps behind `peft-empl export`."""
 
 import json
+import runpy
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,21 +14,20 @@ import numpy as np
 import torch
 from huggingface_hub import ModelCardData
 
-from ..adapter.card import EXPORT_CARD, LISTED_CLASSES, card_file, is_on_hub, template
+from ..adapter.card import LISTED_CLASSES, is_on_hub, template
+from ..adapter.files import commit, name_of, reader_of
+from ..adapter.notes import EXPORT_CARD, Read, card_files
 from ..backbones.engines import import_extra
 from ..classifier import PromptClassifier
-from ..data.images import ImageSource
+from ..data.images import ImageSource, open_image, path_of
+from ..heads.head import ProductHead
 from ..messages import counted
-from . import script
-from .graph import Graph
+from ..writing import AnyPath, locked, write_together
+from .graph import MAX_BYTES_IN_ONE_FILE, Graph
 from .int8 import quantise
+from .replacing import LABELS_FILE, MODEL_FILE, PROCESSOR_FILE, SCRIPT_FILE, VIEWS_FILE, earlier_files, over_earlier
 
-MODEL_FILE, LABELS_FILE = "model.onnx", "labels.json"
-PROCESSOR_FILE, SCRIPT_FILE = "preprocessor_config.json", "predict.py"
-SIGNATURE = b"Written by `peft-empl export`"
 CALIBRATION_IMAGES, COMPARED_IMAGES = 32, 200
-# The most that one protobuf holds, less room for the graph.
-MAX_INT8_SOURCE_BYTES = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -57,39 +58,59 @@ class Export:
         if allow_none and classifier.multi_label:
             raise ValueError("A multi-label adapter can already give no label, so `--allow_none` has no use.")
         self.classifier, self.head, self.allow_none = classifier, classifier.head(classes), allow_none
+        self.views, self.is_int8 = self._views(), int8_images is not None
         self.agreement: Agreement | None = None
 
         encoder = classifier.encoder
         graph = Graph(encoder.backbone.tower(encoder.layers.blocks), self.head, allow_none)
-        if int8_images is not None and sum(weight.nbytes for weight in graph.parameters()) > MAX_INT8_SOURCE_BYTES:
+        if self.is_int8 and sum(weight.nbytes for weight in graph.parameters()) > MAX_BYTES_IN_ONE_FILE:
             raise ValueError("`--int8` takes image towers of up to 2 GB.")
         calibration, others = ([], []) if int8_images is None else _calibration_and_others(int8_images)
-        with tempfile.TemporaryDirectory() as folder:
-            graph.write(file := Path(folder, MODEL_FILE))
-            if calibration:
-                quantise(file, [encoder.pixels(image).numpy() for image in calibration])
-                self.agreement = self._compare(file, others)
-            self._model_files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-
-    def files(self, name: str, readme: bytes | None, license: str | None = None) -> dict[str, bytes]:
-        """For a folder or repository of this name, which has this README."""
         texts = {
             LABELS_FILE: json.dumps(self.head.names, indent=0) + "\n",
-            PROCESSOR_FILE: self.classifier.processor.image_processor.to_json_string(),
+            **({VIEWS_FILE: json.dumps(self.views, indent=0) + "\n"} if self.views else {}),
+            PROCESSOR_FILE: classifier.processor.image_processor.to_json_string(),
             SCRIPT_FILE: self._script(),
-            card_file(readme, EXPORT_CARD): self._card(name, license),
         }
-        return self._model_files | {name: text.encode() for name, text in texts.items()}
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, text in texts.items():
+                Path(scratch, name).write_bytes(text.encode())
+            graph.write(file := Path(scratch, MODEL_FILE))
+            if calibration:
+                quantise(file, [encoder.pixels(image).numpy() for image in calibration])
+            self._files = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+            if others:
+                self.agreement = self._compare(Path(scratch), others)
+
+    def save(self, folder: AnyPath, license: str | None = None) -> None:
+        with locked(folder):
+            read = reader_of(folder)
+            write_together(folder, self._contents(name_of(folder), read, license), remove=earlier_files(read))
+
+    def push(self, repo_id: str, private: bool | None = None, license: str | None = None) -> Any:
+        contents = partial(self._contents, license=license, has_history=True)
+        return commit(repo_id, contents, "Upload a classifier", private, stale=earlier_files)
+
+    def _contents(self, name: str, read: Read, license: str | None, has_history: bool = False) -> dict[str, bytes]:
+        own = over_earlier(self._files, read, name, has_history)
+        return own | card_files(read, EXPORT_CARD, self._card(name, license))
+
+    def _views(self) -> dict[str, list[str]]:
+        """For each view of a product, its label in each column of the probabilities."""
+        if not isinstance(self.head, ProductHead):
+            return {}
+        heads: Any = self.head.views
+        views = zip(self.classifier.views, heads, self.head.indices.tolist(), strict=True)
+        return {view: [head.names[index] for index in indices] for view, head, indices in views}
 
     def _script(self) -> str:
         """It takes the very code that turns our images upright, so that it cannot drift from it."""
         source = files(__package__).joinpath("script.py").read_text(encoding="utf-8")
         pixels = files("peft_empl.data").joinpath("pixels.py").read_text(encoding="utf-8").partition("\n\n")[2]
-        return (
-            source.replace("MULTI_LABEL = False", f"MULTI_LABEL = {self.classifier.multi_label}")
-            .replace("INT8 = False", f"INT8 = {self.agreement is not None}")
-            .replace("from ..data.pixels import as_displayed\n", pixels + "\n")
-        )
+        settings = {"MULTI_LABEL": self.classifier.multi_label, "INT8": self.is_int8, "HAS_VIEWS": bool(self.views)}
+        for name, value in settings.items():
+            source = source.replace(f"{name} = False", f"{name} = {value}")
+        return source.replace("from ..data.pixels import as_displayed\n", pixels + "\n")
 
     def _card(self, name: str, license: str | None) -> str:
         base_model = self.classifier.adapter.state.origin.base_model_name_or_path
@@ -110,27 +131,33 @@ class Export:
         )
 
     @torch.no_grad()
-    def _compare(self, file: Path, images: Sequence[ImageSource]) -> Agreement:
-        encoder, run = self.classifier.encoder, script.load(file, int8=True)
-        outputs = [run(torch.stack(batch).numpy()) for batch in encoder.batches_of(encoder.pixels, images)]
+    def _compare(self, folder: Path, images: Sequence[ImageSource]) -> Agreement:
+        """The exported script itself decodes the images, runs the graph and chooses the answers."""
+        script, config = runpy.run_path(str(folder / SCRIPT_FILE)), json.loads(self._files[PROCESSOR_FILE])
+        script["register_heif"]()
+        run, answers = script["load"](folder / MODEL_FILE, True), []
+        paths = [_as_file(image, folder / f"image-{number}") for number, image in enumerate(images)]
+        for batch in script["read_batches"](paths, config):
+            outputs = run(np.stack([reading.result() for _, reading in batch]))
+            answers += [set(script["chosen"](*row)) for row in zip(*outputs, strict=True)]
+
+        encoder = self.classifier.encoder
         logits = self.head(features := encoder.encode_cached(images).features.to(encoder.backbone.device))
         exact = [self.head.probabilities(logits), *([self.head.fits_none(features, logits)] if self.allow_none else [])]
-        same = self._answers(*map(np.concatenate, zip(*outputs, strict=True))) == self._answers(
-            *(one.cpu().numpy() for one in exact)
-        )
-        return Agreement(int(same.all(1).sum()), len(images))
-
-    def _answers(self, probabilities: np.ndarray, none: Any = False) -> np.ndarray:
-        if self.classifier.multi_label:
-            return probabilities >= 0.5
-        return np.where(none, -1, probabilities.argmax(1))[:, None]
+        expected = [set(script["chosen"](*row)) for row in zip(*(one.cpu().numpy() for one in exact), strict=True)]
+        return Agreement(sum(ours == theirs for ours, theirs in zip(answers, expected, strict=True)), len(images))
 
 
-def check_free(folder: Path) -> None:
-    """An export replaces an earlier export, and nothing else."""
-    taken = [name for name in (SCRIPT_FILE, MODEL_FILE, LABELS_FILE, PROCESSOR_FILE) if (folder / name).exists()]
-    if taken and not (taken[0] == SCRIPT_FILE and SIGNATURE in (folder / SCRIPT_FILE).read_bytes()):
-        raise FileExistsError(f"{str(folder)!r} holds a {taken[0]} that is not an export's; use another folder.")
+def _as_file(image: ImageSource, spare: Path) -> str:
+    """Its own file, or else `spare`, to which it is written."""
+    content = image.get("bytes") if isinstance(image, dict) else image
+    if isinstance(content, bytes):
+        spare.write_bytes(content)
+    elif (path := path_of(image)) and Path(path).is_file():
+        return path
+    else:
+        open_image(image).save(spare, "PNG")
+    return str(spare)
 
 
 def _calibration_and_others(images: Sequence[ImageSource]) -> tuple[list[ImageSource], list[ImageSource]]:

@@ -15,6 +15,8 @@ from ..heads.head import Head, ProductHead
 
 INPUT = "pixel_values"
 OPSET = 20
+#: The most that one protobuf holds, less room for the nodes.
+MAX_BYTES_IN_ONE_FILE = 2_000_000_000
 
 
 class Graph(nn.Module):
@@ -29,7 +31,8 @@ class Graph(nn.Module):
     @torch.no_grad()
     def write(self, file: Path) -> None:
         """For any batch size. Above 2 GB, the weights go into a second file beside it."""
-        optimizer = import_extra("onnxscript", "export").optimizer
+        onnxscript = import_extra("onnxscript", "export")
+        optimizer = onnxscript.optimizer
         side = self.tower.vision.config.image_size
         example = torch.zeros(2, 3, side, side, device=self.tower.vision.device)
         self(example)  # so that a head's own error is not wrapped in the exporter's
@@ -55,4 +58,8 @@ class Graph(nn.Module):
             node.name = f"{'blocks' if 'tower.vision.encoder.layers' in modules else 'rest'}/{node.name}"
             node.metadata_props.clear()
         program.model.graph.metadata_props.clear()
-        program.save(file)
+        weights = [value.const_value for value in program.model.graph.initializers.values()]
+        if sum(weight.nbytes for weight in weights if weight is not None) > MAX_BYTES_IN_ONE_FILE:
+            program.save(file, external_data=True)
+        else:  # not `program.save`, which splits from 1,536 MiB on
+            onnxscript.ir.save(program.model, file)

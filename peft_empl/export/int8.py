@@ -28,7 +28,10 @@ def quantise(file: Path, pixels: Sequence[np.ndarray]) -> None:
             model_type=nncf.ModelType.TRANSFORMER,
             ignored_scope=nncf.IgnoredScope(patterns=["^rest/.*"], validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=SMOOTHING)
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=SMOOTHING),
+                # Without VNNI a CPU adds pairs of products in 16 bits, which weights of the full range overflow.
+                overflow_fix=nncf.OverflowFix.ENABLE,
             ),
         )
     onnx.save(quantised, file)
+    file.with_name(f"{file.name}.data").unlink(missing_ok=True)  # the float weights, if they lay apart

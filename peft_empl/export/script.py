@@ -1,4 +1,6 @@
-"""Classify images: `python predict.py IMAGE ...` prints each path, a tab and its label.
+"""Classify images: `python predict.py IMAGE_OR_FOLDER ...` prints each path, a tab and its label.
+
+A product of views adds a column for each view, such as `colour=white`.
 
 Written by `peft-empl export`. It needs NumPy, Pillow, and onnxruntime or openvino; for HEIC files, pillow-heif too.
 """
@@ -6,6 +8,7 @@ Written by `peft-empl export`. It needs NumPy, Pillow, and onnxruntime or openvi
 import io
 import json
 import os
+import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,9 +25,28 @@ from ..data.pixels import as_displayed
 # Filled in by the export.
 MULTI_LABEL = False
 INT8 = False
+HAS_VIEWS = False
 
-HERE = Path(__file__).parent
+# The files of an export that was killed may still wait in this folder, this script among them.
+PENDING = ".pending"
+HERE = Path(__file__).parent.parent if Path(__file__).parent.name == PENDING else Path(__file__).parent
 BATCH_SIZE = 8
+# In int8 a large JPEG is decoded smaller, down to this many times the model's size.
+DECODING_MARGIN = 4
+NONE_OF_THESE = "(none of these)"
+IMAGE_SUFFIXES = {
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+}
+# What drives and systems leave behind, besides hidden folders.
+SYSTEM_FOLDERS = {
+    *("__macosx", "@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb"),
+    *("$recycle.bin", "recycler", "system volume information", "lost+found"),
+}
+
+
+def own_file(name: str) -> Path:
+    return waiting if (waiting := HERE / PENDING / name).exists() else HERE / name
 
 
 def load(model: Path, int8: bool) -> Callable[[np.ndarray], Sequence[Any]]:
@@ -61,9 +83,32 @@ def read(path: str, config: dict[str, Any]) -> np.ndarray:
     image = Image.open(io.BytesIO(content := Path(path).read_bytes()))
     if max(image.size) > 1000 * min(image.size):
         raise ValueError("one side is over 1,000 times the other")
-    if INT8:  # a large JPEG is decoded smaller
-        image.draft(None, (round(1.5 * max(filter(None, config["size"].values()))),) * 2)
+    if INT8:
+        size = config["crop_size"] if config.get("do_center_crop") else config["size"]
+        image.draft(None, (DECODING_MARGIN * max(filter(None, size.values())),) * 2)
     return preprocess(as_displayed(image, content), config)
+
+
+def images_in(path: str) -> list[str]:
+    """A folder's images at any depth, in a fixed order. Any other path stands for itself."""
+    if not os.path.isdir(path):
+        return [path]
+    found, seen = [], set()
+    for folder, below, names in os.walk(path, onerror=lambda error: complain(str(error)), followlinks=True):
+        below[:] = sorted(name for name in below if name[0] != "." and name.lower() not in SYSTEM_FOLDERS)
+        if (real := os.path.realpath(folder)) in seen:  # a link back
+            below.clear()
+            continue
+        seen.add(real)
+        found += [
+            Path(folder, name) for name in names if name[0] != "." and Path(name).suffix.lower() in IMAGE_SUFFIXES
+        ]
+    return [str(file) for file in sorted(found)]
+
+
+def register_heif() -> None:
+    if find_spec("pillow_heif"):
+        import_module("pillow_heif").register_heif_opener()
 
 
 def read_batches(paths: Sequence[str], config: dict[str, Any]) -> Iterator[list[tuple[str, Future[np.ndarray]]]]:
@@ -77,10 +122,14 @@ def read_batches(paths: Sequence[str], config: dict[str, Any]) -> Iterator[list[
             ready = ahead
 
 
-def label_of(labels: Sequence[str], probabilities: np.ndarray, none: bool = False) -> str:
+def chosen(probabilities: np.ndarray, none: bool = False) -> list[int]:
+    """The columns that are the answer, the likeliest first."""
     ranked = np.argsort(-probabilities, kind="stable")
-    chosen = ranked[probabilities[ranked] >= 0.5] if MULTI_LABEL else ranked[: 0 if none else 1]
-    return ", ".join(labels[index] for index in chosen) or "(none of these)"
+    return (ranked[probabilities[ranked] >= 0.5] if MULTI_LABEL else ranked[: 0 if none else 1]).tolist()
+
+
+def label_of(labels: Sequence[str], probabilities: np.ndarray, none: bool = False) -> str:
+    return ", ".join(dict.fromkeys(labels[index] for index in chosen(probabilities, none))) or NONE_OF_THESE
 
 
 def shown(text: str) -> str:
@@ -88,29 +137,53 @@ def shown(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def complain(message: str) -> None:
+    print(shown(f"error: {message}"), file=sys.stderr)
+
+
+def cause_of(error: Exception, path: str) -> str:
+    if not isinstance(error, Image.UnidentifiedImageError):
+        return str(error)
+    if path.lower().endswith((".heic", ".heif", ".hif")) and not find_spec("pillow_heif"):
+        return "run `pip install pillow-heif`"
+    return "it is not an image"
+
+
 def main(paths: Sequence[str]) -> int:
+    for stream in (sys.stdout, sys.stderr):  # Windows gives redirected output a code page that lacks most letters
+        if isinstance(stream, io.TextIOWrapper):
+            is_chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
+            stream.reconfigure(encoding=None if is_chosen else "utf-8", errors="backslashreplace")
     if not paths or paths[0] in ("-h", "--help"):
         sys.exit(__doc__)
     if not (find_spec("onnxruntime") or find_spec("openvino")):
         sys.exit("error: this needs a runtime: run `pip install onnxruntime`.")
-    if find_spec("pillow_heif"):
-        import_module("pillow_heif").register_heif_opener()
-    labels, config = (json.loads((HERE / name).read_bytes()) for name in ("labels.json", "preprocessor_config.json"))
-    run, failed = load(HERE / "model.onnx", INT8), False
-    for reads in read_batches(paths, config):
+    register_heif()
+    labels, config = (json.loads(own_file(name).read_bytes()) for name in ("labels.json", "preprocessor_config.json"))
+    views = json.loads(own_file("views.json").read_bytes()) if HAS_VIEWS else {}
+    files, failed = [], False
+    for path in paths:
+        files += (images := images_in(path))
+        if not images:
+            complain(f"there is no image in {path}")
+            failed = True
+    run = load(own_file("model.onnx"), INT8)
+    for reads in read_batches(files, config):
         batch = []
         for path, reading in reads:
             try:
                 batch.append((path, reading.result()))
             except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
-                cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-                print(shown(f"error: cannot read {path}: {cause}"), file=sys.stderr)
+                complain(f"cannot read {path}: {cause_of(error, path)}")
                 failed = True
         outputs = run(np.stack([pixels for _, pixels in batch])) if batch else []
         for (path, _), *row in zip(batch, *outputs, strict=True):
-            print(f"{shown(path)}\t{shown(label_of(labels, *row))}", flush=True)
+            by_view = [f"{view}={label_of(of_columns, *row)}" for view, of_columns in views.items()]
+            print("\t".join(map(shown, [path, label_of(labels, *row), *by_view])), flush=True)
     return int(failed)
 
 
 if __name__ == "__main__":
+    if (newer := Path(__file__).parent / PENDING / Path(__file__).name).exists():
+        runpy.run_path(str(newer), run_name="__main__")
     sys.exit(main(sys.argv[1:]))

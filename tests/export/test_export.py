@@ -1,19 +1,22 @@
 """An export against the classifier that it came from."""
 
 import json
+import os
 import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
-from huggingface_hub import ModelCard
+from huggingface_hub import HfApi, ModelCard
 from PIL import Image
 from tiny import CLASSES, COLORS, ROOT, picture, write_folder
 
 from peft_empl import PromptClassifier, compose, fit
+from peft_empl.data.features import DECODING_MARGIN
 from peft_empl.data.images import open_image
-from peft_empl.export import script
+from peft_empl.export import graph, script
 
 IMAGES = [picture(name, seed) for name in COLORS for seed in (1, 99)]
 
@@ -23,11 +26,12 @@ def outputs(folder, images=IMAGES):
     return script.load(folder / "model.onnx", int8=False)(np.stack([script.preprocess(one, config) for one in images]))
 
 
-def run_script(folder, *images):
+def run_script(folder, *images, **environment):
     """With torch and the package out of reach."""
     code = "import runpy, sys; sys.modules.update(torch=None, peft_empl=None); del sys.argv[0]; "
     code += "runpy.run_path(sys.argv[0], run_name='__main__')"
-    return subprocess.run([sys.executable, "-c", code, folder / "predict.py", *images], capture_output=True, text=True)
+    command = [sys.executable, "-c", code, folder / "predict.py", *images]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | environment)
 
 
 @pytest.fixture
@@ -94,7 +98,17 @@ def test_the_script_reads_an_image_as_we_do(base, tmp_path, size):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_int8_calibrates_on_half_of_a_small_pile_and_compares_on_the_rest(parts, cli, tmp_path):
+def test_in_int8_the_script_decodes_a_large_jpeg_as_we_do(clip, tmp_path, monkeypatch):
+    Image.fromarray(np.random.RandomState(0).randint(0, 256, (300, 400, 3), np.uint8)).save(tmp_path / "a.jpg")
+    monkeypatch.setattr(script, "INT8", True)
+    processor = clip.processor.image_processor
+    expected = processor(open_image(tmp_path / "a.jpg", DECODING_MARGIN * 16), return_tensors="np")["pixel_values"][0]
+    found = script.read(tmp_path / "a.jpg", json.loads(processor.to_json_string()))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_int8_calibrates_on_half_of_a_small_pile_and_compares_on_the_rest(parts, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(graph, "MAX_BYTES_IN_ONE_FILE", 0)  # the float weights lie apart, and must not be shipped
     (pile := tmp_path / "pile").mkdir()
     for name in ("cat", "golden_retriever"):
         for seed in range(10):
@@ -103,7 +117,39 @@ def test_int8_calibrates_on_half_of_a_small_pile_and_compares_on_the_rest(parts,
     assert outcome.out.startswith("Int8 agrees with the float model on 10 of 10 other images"), outcome.err
     assert b"QuantizeLinear" in (tmp_path / "export/model.onnx").read_bytes()
     files = sorted(pile.iterdir())
-    assert run_script(tmp_path / "export", *files).stdout.splitlines() == [f"{f}\t{f.stem[:-2]}" for f in files]
+    printed = run_script(tmp_path / "export", pile, ONEDNN_MAX_CPU_ISA="AVX2").stdout
+    assert printed.splitlines() == [f"{f}\t{f.stem[:-2]}" for f in files]
+    assert not (tmp_path / "export/model.onnx.data").exists()
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "export/model.onnx").graph.initializer)
+    # Two products of 255 and 64 still fit into 16 bits.
+    assert max(np.abs(one.astype(int)).max() for one in tensors if one.dtype == np.int8 and one.ndim == 2) in (63, 64)
+
+
+def test_a_products_views_stay_apart_and_a_killed_export_is_whole(clip, parts, export, hub, tmp_path, monkeypatch):
+    adapter, pushing = ROOT / "tests/fixtures/format-2/product", ["--push_to_hub", "--hub_model_id", "me/graph"]
+    product = PromptClassifier.from_pretrained(adapter, base_model=clip.folder)
+    for name in ("deep/猫.png", "@eaDir/thumbnail.png", ".hidden.png"):
+        (tmp_path / "pile" / name).parent.mkdir(parents=True, exist_ok=True)
+        IMAGES[0].save(tmp_path / "pile" / name)
+    image = tmp_path / "pile/deep/猫.png"
+    folder = export(parts[0])
+    with monkeypatch.context() as patch:  # after the old graph has gone, and before the first new file comes
+        patch.setattr(os, "replace", lambda *paths: sys.exit(0) if "labels" in str(paths) else os.rename(*paths))
+        export(adapter, "--base_model", clip.folder)
+    assert not (folder / "model.onnx").exists()
+    by_view = [f"{view}={product.predict(image, view=view)}" for view in product.views]
+    printed = run_script(folder, tmp_path / "pile", PYTHONIOENCODING="ascii").stdout
+    assert printed == "\t".join([str(image).replace("猫", "\\u732b"), product.predict(image), *by_view]) + "\n"
+
+    with open(folder / ".pending/predict.py", "a") as file:
+        file.write("# my line\n")
+    HfApi().create_repo("me/graph")
+    HfApi().upload_folder(folder_path=folder / ".pending", repo_id="me/graph", ignore_patterns=".*")
+    export(parts[0], *pushing)
+    assert sorted(os.listdir(folder)) == sorted(hub.files("me/graph"))
+    assert not (folder / "views.json").exists()
+    assert "# my line" in (folder / "predict.py").read_text()
+    assert run_script(folder, image).stdout == f"{image}\tcat\n"
 
 
 def test_int8_takes_a_head_too_large_for_the_exporters_own_folding(clip, cli, tmp_path):
