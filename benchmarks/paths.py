@@ -20,7 +20,6 @@ from PIL import Image
 from runner import Runner, flags, print_by_set
 
 from peft_empl import PromptClassifier
-from peft_empl.adapter.files import write_together
 from peft_empl.backbones.engines import Engine, has_bfloat16_units, import_extra
 from peft_empl.data.images import open_image
 from peft_empl.export import script
@@ -54,7 +53,7 @@ def exported(name, int8):
     if not (folder := args.runs / f"export-{name}{'-int8' * int8}").exists():
         images = list(suite[name][0].images)
         images = images[:: len(images) // (2 * CALIBRATION_IMAGES)] if int8 else None  # half of them calibrate
-        write_together(folder, Export(runner.classifier(adapter_of(name)), int8_images=images).files(name, None))
+        Export(runner.classifier(adapter_of(name)), int8_images=images).save(folder)
     return folder
 
 

@@ -9,8 +9,8 @@ import zipfile
 from tiny import ROOT
 
 LAYERS = [
-    *("messages", "bounds", "numerics", "writing", "cache", "settings", "backbones", "data", "prompts", "losses"),
-    *("heads", "adapter", "tuner", "classifier", "evaluation", "review", "training", "export", "cli"),
+    *("messages", "bounds", "numerics", "writing", "cache", "outputs", "settings", "backbones", "data", "prompts"),
+    *("losses", "heads", "adapter", "tuner", "classifier", "evaluation", "review", "training", "export", "cli"),
 ]
 
 

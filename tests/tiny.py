@@ -17,6 +17,7 @@ from PIL.Image import fromarray
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments
 from peft_empl.adapter.unseen import bundled_nouns
+from peft_empl.backbones.loading import load_processor
 
 ROOT = Path(__file__).parents[1]
 COLORS = {
@@ -117,7 +118,7 @@ class Base:
 
     def __init__(self, folder):
         self.folder = folder
-        self.processor = tf.AutoProcessor.from_pretrained(folder)
+        self.processor = load_processor(folder)
         self.is_clip = isinstance(self.processor, tf.CLIPProcessor)
 
     def model(self, **options):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.resources import files
@@ -18,8 +17,6 @@ from .state import AdapterState
 TASK = "zero-shot-image-classification"
 LISTED_CLASSES = 100
 METRIC_TITLES = {"accuracy": "Accuracy", "map": "mAP", "f1_at_3": "F1 at 3"}
-#: Every card of every release has a line that begins with one of these, and then its other name.
-ADAPTER_CARD, EXPORT_CARD = ("A prompt adapter", "ADAPTER_CARD.md"), ("An ONNX classifier", "EXPORT_CARD.md")
 
 
 class Figure(NamedTuple):
@@ -65,6 +62,7 @@ class Card:
         return template("peft_empl.adapter").render(
             header=data.to_yaml(),
             name=name,
+            base_model=base_model if is_on_hub(base_model) else Path(base_model or "a model").name,
             state=state,
             views={view: classes.names for view, classes in state.views.items()},
             without_images={view: int((state.counts(view) == 0).sum()) for view in state.recipes},
@@ -99,15 +97,6 @@ def settings_of(state: AdapterState) -> dict[str, Any]:
         for name, value in shown.items()
         if value is not None and not any(off[start] for start in off if name.startswith(start))
     }
-
-
-def card_file(readme: bytes | None, kind: tuple[str, str] = ADAPTER_CARD) -> str:
-    """The card's name, in a place that has this README."""
-    (opening, other_name), text = kind, (readme or b"").decode(errors="replace")
-    if not text.strip() or re.search(rf"^{opening} for .*, made with peft-empl\. It classifies", text, re.MULTILINE):
-        return "README.md"
-    warnings.warn(f"The README.md there is not one of our cards, so the card is {other_name}.", stacklevel=2)
-    return other_name
 
 
 def is_on_hub(model: str | None) -> bool:

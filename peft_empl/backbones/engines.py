@@ -3,19 +3,18 @@
 import os
 import shutil
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..cache import cache_root, digest, warn_of_no_cache
+from ..writing import drafting
 from .base import Backbone
 from .fused import fuse, fuses_bfloat16
 from .identity import fingerprint, revision_stamp
@@ -120,11 +119,10 @@ def _graph(openvino: Any, backbone: Backbone, blocks: Sequence[int]) -> Any:
     with warnings.catch_warnings(action="ignore"):  # the tracer's
         graph = openvino.convert_model(tower, example_input=example, input=[[-1, 3, side, side]])
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
-            openvino.save_model(graph, Path(draft, key, "tower.xml"), compress_to_fp16=False)
+        with drafting(folder) as draft:
+            openvino.save_model(graph, draft / "tower.xml", compress_to_fp16=False)
             shutil.rmtree(folder, ignore_errors=True)
-            Path(draft, key).rename(folder)
+            draft.rename(folder)
     except (OSError, RuntimeError) as error:
         warn_of_no_cache(error)
     return graph

@@ -11,6 +11,7 @@ from transformers.utils import cached_file
 
 from ..cache import TensorCache, digest
 from .base import Backbone
+from .hub import commit_of
 
 # A probe's numbers have unit variance. Rounding the weights to bfloat16 moves them by about 0.002.
 PROBE_TOLERANCE = 0.03
@@ -62,6 +63,7 @@ def responses_agree(first: Sequence[float], second: Sequence[float]) -> bool:
 def files_stamp(model: Any, revision: str | None) -> str | None:
     """Stands for the weights of a model as it was loaded by name, without reading them. None if it has no files."""
     try:
+        revision = commit_of(model) or revision
         folder = Path(cached_file(model.name_or_path, "config.json", revision=revision, local_files_only=True)).parent
         files = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
         found = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]

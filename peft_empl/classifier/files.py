@@ -4,7 +4,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ..data.images import UnreadableImageError, images_in
 from ..tuner.saved import load_unless_base_model
 from .classifier import PromptClassifier
 from .processes import Processes
-from .sorting import NONE_OF_THESE, UNSURE, AnswerTable, Folders
+from .sorting import NONE_OF_THESE, UNSURE, Folders, keeping, table_output
 
 #: From this many files on, the cache is worth the time that it takes to hash the vision tower.
 MANY_FILES = 32
@@ -45,7 +45,7 @@ class Request:
         if self.output is not None:
             if Path(self.output).suffix.lower() != ".csv":
                 raise ValueError(f"`output` is written as CSV, so {os.fspath(self.output)!r} must end in .csv.")
-            check_writable(Path(self.output).parent)
+            table_output(self.output).check()
         if self.sort_into is not None:
             check_writable(self.sort_into)
 
@@ -119,27 +119,16 @@ def predict_files(
     if processes and not processes.is_first:
         deque(_answers(classifier, files, request, processes), maxlen=0)
         return
-    with ExitStack() as stack:
-        places: list[AnswerTable | Folders] = []
-        if request.sort_into is not None:
-            places.append(folders := Folders(request.sort_into, names))
-            if len(unsorted := [file for file in files if not folders.holds(file)]) < len(files):
-                warnings.warn(
-                    f"Passed over {len(files) - len(unsorted)} images that are in the sorted folders.", stacklevel=2
-                )
-            files = unsorted
-        if request.output is not None:
-            Path(request.output).parent.mkdir(parents=True, exist_ok=True)
-            # The byte order mark tells a spreadsheet that this is UTF-8.
-            file = stack.enter_context(
-                open(request.output, "w", encoding="utf-8-sig", errors="backslashreplace", newline="")
-            )
-            places.append(AnswerTable(file, min(request.top_k or 1, len(names)), classifier.multi_label))
+    views = {view: head.names for view, head in _heads(classifier, request)[1].items()}
+    folders = None if request.sort_into is None else Folders(request.sort_into, names, views)
+    if folders and len(unsorted := [file for file in files if not folders.holds(file)]) < len(files):
+        warnings.warn(f"Passed over {len(files) - len(unsorted)} images that are in the sorted folders.", stacklevel=2)
+        files = unsorted
+    with keeping(request.output, folders, min(request.top_k or 1, len(names)), classifier.multi_label, views) as keep:
         answers = _answers(classifier, files, request, processes)
         for answer in tqdm(answers, "Predicting", len(files), leave=False, unit="image", delay=SECONDS_BEFORE_PROGRESS):
             if isinstance(answer, dict):
-                for place in places:
-                    place.add(answer)
+                keep(answer)
             yield answer
 
 

@@ -58,7 +58,7 @@ def add_hub_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def picture_path(path: str) -> str:
-    if not Path(path).parent.is_dir():
+    if not Path(path).expanduser().parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {str(Path(path).parent)!r}")
     return path
 
@@ -90,9 +90,9 @@ def open_classifier(args: argparse.Namespace) -> Any:
 
 
 def check_destination(args: argparse.Namespace) -> None:
-    from ..adapter.files import check_can_push, check_writable
+    from ..adapter.files import check_can_push, check_can_save
 
-    check_writable(args.output_dir)
+    check_can_save(args.output_dir)
     if args.push_to_hub:
         check_can_push(hub_id(args), None)
     else:

@@ -29,7 +29,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..evaluation.testing import Test
+    from ..outputs import plot_output, save_plot
 
+    if args.plot:
+        plot_output(args.plot).check()
     scoring = scoring_of(args)
     test = Test(open_classifier(args), args.dataset, read_options(args), args.split, args.classes, scoring)
     if args.plot and test.rows.multi_label:
@@ -61,4 +64,4 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         from ..evaluation.plots import confusion_plot
 
-        confusion_plot(figures["confusion"], list(figures["per_class"])).savefig(args.plot)
+        save_plot(confusion_plot(figures["confusion"], list(figures["per_class"])), args.plot)

@@ -68,12 +68,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..outputs import plot_output, save_plot
     from ..training.composing import compose, source_of
     from ..training.job import Job, Options
 
     check_destination(args)
     if args.plot and args.max_steps == 0:
         raise ValueError("`--plot` draws the steps, and `--max_steps 0` takes none.")
+    if args.plot:
+        plot_output(args.plot).check()
     others = [source_of(adapter) for adapter in args.compose_with or []]
     job = Job(
         args.dataset,
@@ -104,4 +107,4 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         from ..evaluation.plots import curves_plot
 
-        curves_plot(trainer.state.log_history).savefig(args.plot)
+        save_plot(curves_plot(trainer.state.log_history), args.plot)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapter.files import check_writable
 from ..adapter.learning import add_images
 from ..adapter.naming import class_names
 from ..backbones.loading import DEFAULT_MODEL, load_base_model
@@ -22,6 +21,7 @@ from ..data.unlabelled import encode_pool, read_pool
 from ..evaluation.estimate import estimate, left_out_fit
 from ..heads.copies import copy_groups
 from ..heads.picking import pick
+from ..outputs import page_output
 from .page import write_page
 
 THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
@@ -61,7 +61,7 @@ def check(
     if report is not None:
         if not os.fspath(report).lower().endswith((".html", ".htm")):
             raise ValueError(f"`report` is written as a page, so {os.fspath(report)!r} must end in .html.")
-        check_writable(os.path.dirname(os.path.abspath(report)))
+        page_output(report).check()
     rows = read_training_rows(dataset, ReadOptions(**reading), classes).without_empty_classes()
     if rows.multi_label or len(rows.classes) < 2:
         raise ValueError("`check` needs two classes or more, and one label an image.")

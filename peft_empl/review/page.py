@@ -17,6 +17,7 @@ from ..data.files import is_unpacked
 from ..data.images import ImageSource, open_image, path_of
 from ..data.labelled import LabelledImages
 from ..messages import as_cell, printable
+from ..outputs import page_output
 
 THUMBNAIL = 176
 MAX_SUSPECTS, MAX_DUPLICATES, MAX_CLASSES_IN_MATRIX = 600, 400, 40
@@ -74,8 +75,7 @@ def write_page(
         hidden_suspects=max(count - MAX_SUSPECTS, 0),
         hidden_duplicates=sum(map(len, duplicates)) - sum(map(len, groups)),
     )
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(page, encoding="utf-8")
+    page_output(path).write(page.encode())
 
 
 def _thumbnail(source: ImageSource) -> str:

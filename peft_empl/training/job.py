@@ -4,16 +4,16 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import patch_environment
 from peft import get_peft_model
 from transformers import set_seed
 
 from ..adapter.card import METRIC_TITLES, Result, with_interval
 from ..adapter.pooling import set_pool
-from ..backbones.loading import DEFAULT_MODEL, load_base_model, pick_device
+from ..backbones.loading import DEFAULT_MODEL, load_base_model
 from ..classifier import PromptClassifier
 from ..data.sources import read_training_data
 from ..data.splits import ReadOptions
@@ -25,6 +25,7 @@ from ..tuner import EMPLConfig
 from ..tuner.saved import SavedAdapter
 from .arguments import EMPLTrainingArguments
 from .checkpoints import to_resume
+from .devices import arguments_on
 from .habits import card_metadata
 from .trainer import EMPLTrainer
 
@@ -169,10 +170,8 @@ def _arguments(output_dir: str, options: Options) -> EMPLTrainingArguments:
     names = ("seed", "max_steps", "learning_rate", "save_steps", "class_statistics")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     given |= {"save_strategy": "steps", "save_total_limit": 2} if options.save_steps else {}
-    device = None if options.device is None else pick_device(options.device)
-    on_cpu = device is not None and device.type == "cpu"
-    with patch_environment(**{} if device is None or on_cpu else {"accelerate_torch_device": device}):
-        return EMPLTrainingArguments.from_preset(options.preset or "coop", output_dir, use_cpu=on_cpu, **given)
+    make = partial(EMPLTrainingArguments.from_preset, options.preset or "coop", output_dir, **given)
+    return arguments_on(options.device, make)
 
 
 def _model(options: Options, start: SavedAdapter | None, device: torch.device) -> tuple[Any, Any]:

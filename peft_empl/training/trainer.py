@@ -6,14 +6,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoProcessor, EvalPrediction, PrinterCallback, ProgressCallback, Trainer, set_seed
+from transformers import EvalPrediction, PrinterCallback, ProgressCallback, Trainer, set_seed
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 
 from ..adapter.card import Card, Result
-from ..adapter.files import check_can_push, check_writable
+from ..adapter.files import check_can_push, check_can_save
 from ..adapter.learning import Intake
 from ..adapter.naming import class_names
 from ..backbones.engines import bfloat16_pays
+from ..backbones.loading import load_processor
 from ..cache import digest
 from ..classifier import PromptClassifier
 from ..data.features import FeatureSet
@@ -53,13 +54,13 @@ class EMPLTrainer(Trainer):
         args = args or EMPLTrainingArguments("empl-adapter")
         if not isinstance(args, EMPLTrainingArguments):
             raise TypeError("`args` must be `EMPLTrainingArguments`.")
-        check_writable(args.output_dir)
+        check_can_save(args.output_dir)
         self.adapter = active_adapter(model)
         if processing_class is None:
             config = self.adapter.config
             if not (name := config.base_model_name_or_path):
                 raise ValueError("Pass the model's processor as `processing_class`.")
-            processing_class = AutoProcessor.from_pretrained(name, revision=config.revision, trust_remote_code=False)
+            processing_class = load_processor(name, config.revision)
         if not (hasattr(processing_class, "tokenizer") and hasattr(processing_class, "image_processor")):
             raise TypeError("`processing_class` must be the model's whole processor, as from `AutoProcessor`.")
         self.adapter.use_tokenizer(processing_class.tokenizer)
@@ -104,7 +105,8 @@ class EMPLTrainer(Trainer):
         )
 
         set_seed(args.seed)
-        output = super().train(checkpoint, **kwargs) if args.max_steps else TrainOutput(0, 0.0, {})
+        with checkpoints.only_our_own(self):
+            output = super().train(checkpoint, **kwargs) if args.max_steps else TrainOutput(0, 0.0, {})
         self.model.eval()
         if data.multi_label:
             fit_label_threshold(self.classifier, data)

@@ -3,15 +3,14 @@ import json
 import os
 import warnings
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
 from peft import get_peft_model, set_peft_model_state_dict
 
-from ..adapter.card import Card, card_file, is_on_hub
-from ..adapter.files import find_file, readme_in, upload, write_together
+from ..adapter.card import Card, is_on_hub
+from ..adapter.files import find_file, save_adapter, upload
 from ..adapter.formats import SAVED_PREFIX, Tensors, checked_tensors, read, write
 from ..adapter.starting import check_base
 from ..adapter.state import AdapterState
@@ -88,14 +87,7 @@ class SavedAdapter:
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Write a standard PEFT folder. An adapter that is there stays whole until the new one is."""
-        folder = Path(save_directory).expanduser()
-        if (folder / MODEL_CONFIG_FILE).is_file() and any(folder.glob("*model*.*")):
-            warnings.warn(
-                f"{os.fspath(save_directory)!r} holds a model. transformers will now load this adapter along with it; "
-                "a folder of its own is safer.",
-                stacklevel=2,
-            )
-        write_together(save_directory, self._files(os.path.basename(os.path.abspath(folder)), readme_in(folder)))
+        save_adapter(save_directory, self._files(), self._card)
 
     def push_to_hub(
         self,
@@ -112,9 +104,13 @@ class SavedAdapter:
                 "others will have to pass `base_model`.",
                 stacklevel=2,
             )
-        return upload(repo_id, self._files, commit_message or "Upload a prompt adapter", private, token, revision)
+        message = commit_message or "Upload a prompt adapter"
+        return upload(repo_id, self._files(), self._card, message, private, token, revision)
 
-    def _files(self, name: str, readme: bytes | None) -> dict[str, bytes]:
+    def _card(self, name: str) -> str:
+        return self.card.render(name, self.state)
+
+    def _files(self) -> dict[str, bytes]:
         settings = {**self.config.to_dict(), "inference_mode": True}
         tensors = checked_tensors(settings, self.tensors)
         # A setting a line: indenting every token id, as PEFT does, would make the file several times larger.
@@ -124,7 +120,6 @@ class SavedAdapter:
                 {SAVED_PREFIX + key: value.contiguous() for key, value in tensors.items()}, metadata={"format": "pt"}
             ),
             CONFIG_FILE: ("{\n" + ",\n".join(lines) + "\n}\n").encode(),
-            card_file(readme): self.card.render(name, self.state).encode(),
         }
 
 

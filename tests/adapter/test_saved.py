@@ -130,8 +130,8 @@ def test_a_readme_that_is_not_our_card_stays(folder, parts):
     assert "lamp" in (folder / "ADAPTER_CARD.md").read_text()
 
 
-def test_a_models_folder_as_the_output_gets_a_warning(clip, parts, tmp_path):
-    with pytest.warns(UserWarning, match="holds a model"):
+def test_a_models_folder_as_the_output_is_refused(clip, parts, tmp_path):
+    with pytest.raises(FileExistsError, match="holds a model"):
         compose(parts).save_pretrained(shutil.copytree(clip.folder, tmp_path / "base"))
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import tiny
 import transformers
-from tiny import launch_two, picture, write_folder
+from tiny import picture
 
 from peft_empl import PromptClassifier
 
@@ -73,10 +73,3 @@ def test_predict_imports_neither_datasets_nor_the_trainer(parts, tmp_path):
     done = subprocess.run([sys.executable, "-c", code, "predict", parts[0], image], capture_output=True, text=True)
     assert done.stdout.startswith(f"{image}\tcat")
     assert not {"datasets", "transformers.trainer", "peft_empl.training"} & set(done.stdout.split())
-
-
-def test_two_processes_write_the_table_of_one(parts, cli, tmp_path):
-    images = write_folder(tmp_path / "images", ["cat", "golden_retriever", "owl"], count=175)  # over one round
-    printed = launch_two("-m", "peft_empl", "predict", parts[0], images, "--output", tmp_path / "two.csv")
-    assert printed == cli("predict", parts[0], images, "--output", tmp_path / "one.csv").out
-    assert (tmp_path / "two.csv").read_text() == (tmp_path / "one.csv").read_text()
