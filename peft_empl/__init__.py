@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .adapter.adding import add
+    from .adapter.editing import edit
     from .classifier import PromptClassifier, sort_images
     from .review.checking import check
-    from .training import EMPLTrainer, EMPLTrainingArguments, add, fit
+    from .training.arguments import EMPLTrainingArguments
     from .training.composing import compose
-    from .training.editing import edit
+    from .training.job import fit
+    from .training.trainer import EMPLTrainer
     from .tuner import EMPLConfig
 
 __all__ = [
@@ -29,14 +32,14 @@ __all__ = [
 # Imported on first use: the libraries behind them take seconds to load.
 _HOMES = {
     "EMPLConfig": "tuner",
-    "EMPLTrainer": "training",
-    "EMPLTrainingArguments": "training",
+    "EMPLTrainer": "training.trainer",
+    "EMPLTrainingArguments": "training.arguments",
     "PromptClassifier": "classifier",
-    "add": "training",
+    "add": "adapter.adding",
     "compose": "training.composing",
     "check": "review.checking",
-    "edit": "training.editing",
-    "fit": "training",
+    "edit": "adapter.editing",
+    "fit": "training.job",
     "sort_images": "classifier",
 }
 

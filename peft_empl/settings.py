@@ -1,4 +1,4 @@
-"""The settings of an adapter, with their bounds. `docs/api.md` explains each."""
+"""The settings of an adapter, with their bounds. The docstring of `EMPLConfig` explains each."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -10,6 +10,10 @@ from .bounds import Flag, Weight, check, within
 MAX_CLASSES = 100_000
 MAX_SAMPLES = 1000
 DEFAULT_PULL = 8.0
+#: Settings that deep context does not have.
+INPUT_TOKEN_SETTINGS = (
+    *("num_virtual_tokens", "num_prompts", "class_position", "vocab_energy", "learner", "context_dropout"),
+)
 
 
 @dataclass
@@ -21,6 +25,8 @@ class Settings:
     class_position: Literal["end", "middle", "front", "mixed"] = "end"
     num_prompts: Annotated[int, within(1, 1024)] = 1
     vocab_energy: Annotated[float, within(1e-6, 1)] | None = None
+    deep_layers: Annotated[int, within(1, 128)] | None = None
+    deep_tokens: Annotated[int, within(1, 512)] | None = None
     view: str = "label"
 
     # The base learner
@@ -54,6 +60,10 @@ class Settings:
     frozen_pull: Weight | None = None
 
     @property
+    def is_deep(self) -> bool:
+        return bool(self.deep_layers or self.deep_tokens)
+
+    @property
     def pull_weight(self) -> float:
         """Turning EMPL off gives plain CoOp, unless a pull is asked for."""
         if self.frozen_pull is not None:
@@ -62,6 +72,48 @@ class Settings:
 
 
 SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
+
+_WITHOUT_EMPL = {"empl_weight": 0.0, "num_unseen": 0, "frozen_pull": 0.0}
+PRESETS: dict[str, dict[str, Any]] = {
+    "deep": {"deep_layers": 4, "deep_tokens": 8, **_WITHOUT_EMPL, "frozen_pull": 8.0, "classes_per_step": 128},
+    "empl": {},
+    "coop": _WITHOUT_EMPL,
+    "proda": {
+        **_WITHOUT_EMPL,
+        "learner": "proda",
+        "num_prompts": 32,
+        "num_virtual_tokens": 16,
+        "class_position": "mixed",
+        "prompts_per_step": 4,
+    },
+    "empl-paper": {
+        "num_unseen": 4,
+        "empl_weight": 2.5,  # the paper sums the energy of 25 steps at 0.1; we average
+        "energy_temperature": 1.0,
+        "chain_steps": 25,
+        "chain_step_size": 2.0,
+        "chain_noise": 1e-3,
+        "chain_moves": "unseen",
+        "second_order": True,
+        "prediction_samples": 8,
+        "frozen_pull": 0.0,
+    },
+    "algebra-paper": {
+        **_WITHOUT_EMPL,
+        "prefix_text": "image of a",
+        "init_text": None,
+        "num_virtual_tokens": 1,
+        "vocab_energy": 0.9,
+        "context_dropout": 0.3,
+        "regularizer": "class_agnostic",
+    },
+}
+
+
+def preset(name: str, **changes: Any) -> dict[str, Any]:
+    if name not in PRESETS:
+        raise ValueError(f"There is no preset {name!r}; choose from {', '.join(PRESETS)}.")
+    return {**PRESETS[name], **changes}
 
 
 def checked_settings(values: Mapping[str, Any]) -> Settings:

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from tiny import CLASSES, context_of, picture, rows
+from tiny import CLASSES, classifier_of, context_of, picture, rows
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -48,8 +48,8 @@ def test_a_half_precision_step_points_the_same_way(base, device, learner):
 def test_training_and_replay_run_on_the_device(clip, parts, device, tmp_path):
     trainer = clip.train(tmp_path, use_cpu=device == "cpu")
     assert context_of(trainer.model).device.type == device
-    assert trainer.classifier.predict(IMAGES) == CLASSES
-    assert compose(parts, method="replay", device=device).tensors["empl_context"].isfinite().all()
+    assert classifier_of(trainer).predict(IMAGES) == CLASSES
+    assert compose(parts, method="replay", device=device).written()[1]["empl_context"].isfinite().all()
 
 
 class NoFloat64(TorchDispatchMode):
@@ -103,8 +103,8 @@ def test_no_float64_reaches_the_device(base, tmp_path):
             trainer.model.get_base_model().logit_scale.double()
         trainer.train()
         trainer.save_model()
-        assert trainer.classifier.predict(IMAGES, [*CLASSES, "owl"], samples=2) == CLASSES
-        assert trainer.classifier.predict(picture("lamp"), allow_none=True) is None
+        assert classifier_of(trainer).predict(IMAGES, [*CLASSES, "owl"], samples=2) == CLASSES
+        assert classifier_of(trainer).predict(picture("lamp"), allow_none=True) is None
         assert trainer.model(**base.inputs()).logits_per_image.argmax(1).tolist() == [0, 1, 2]
 
 

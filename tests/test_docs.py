@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def as_a_reader(siglip, tmp_path, monkeypatch):
     """In an empty folder, with a tiny default model."""
     monkeypatch.chdir(tmp_path)
-    for module in ("training.job", "evaluation.checking"):
+    for module in ("training.job", "review.checking"):
         monkeypatch.setattr(f"peft_empl.{module}.DEFAULT_MODEL", siglip.folder)
 
 

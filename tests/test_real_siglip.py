@@ -7,6 +7,7 @@ import torch
 from peft import get_peft_model
 from PIL import Image
 from sklearn.datasets import load_sample_image
+from tiny import classifier_of
 from transformers import AutoModel, AutoProcessor
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
@@ -64,7 +65,7 @@ def test_training_beats_zero_shot_and_reloads_to_the_same_scores(processor, tmp_
     assert figures["eval_accuracy"] >= max(0.85, figures["eval_zero_shot_accuracy"] + 0.1)
     image, names = test.images[0], [*NAMES, "cat"]
     reloaded = PromptClassifier.from_pretrained(tmp_path, dtype="float32").predict_proba(image, names)
-    torch.testing.assert_close(reloaded, trainer.classifier.predict_proba(image, names), atol=1e-4, rtol=0)
+    torch.testing.assert_close(reloaded, classifier_of(trainer).predict_proba(image, names), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["torch", "openvino"])

@@ -15,9 +15,9 @@ from datasets import ClassLabel, Dataset, Features, Image
 from peft import get_peft_model
 from PIL.Image import fromarray
 
-from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments
-from peft_empl.adapter.unseen import bundled_nouns
+from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
 from peft_empl.backbones.loading import load_processor
+from peft_empl.prompts.unseen import bundled_nouns
 
 ROOT = Path(__file__).parents[1]
 COLORS = {
@@ -159,8 +159,12 @@ class Base:
         return trainer
 
 
+def classifier_of(trainer):
+    return PromptClassifier(trainer.model, load_processor(trainer.model.name_or_path))
+
+
 def context_of(model, name="default"):
-    return next(tensor for key, tensor in model.named_parameters() if key.endswith(f"empl_context.{name}"))
+    return next(tensor for key, tensor in model.named_parameters() if key.endswith(f"_context.{name}"))
 
 
 def launch(*words, **environment):

@@ -2,21 +2,25 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 from huggingface_hub import EvalResult, ModelCardData
 
 from ..messages import printable
-from .state import AdapterState
+from ..prompts.kinds import TITLES
+from ..settings import INPUT_TOKEN_SETTINGS
+
+if TYPE_CHECKING:
+    from .adapter import Adapter
 
 TASK = "zero-shot-image-classification"
 LISTED_CLASSES = 100
-METRIC_TITLES = {"accuracy": "Accuracy", "map": "mAP", "f1_at_3": "F1 at 3"}
+HEADER_KEYS = ("license", "language", "datasets", "tags")
+METRIC_TITLES = {"accuracy": "Accuracy", "f1": "Macro F1", "map": "mAP"}
 
 
 class Figure(NamedTuple):
@@ -39,41 +43,32 @@ class Result(NamedTuple):
     zero_shot: Figure
 
 
-@dataclass(frozen=True)
-class Card:
-    """What a card says beyond the adapter's state."""
-
-    results: Sequence[Result] = ()
-    #: For its YAML header, such as `license`.
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-
-    def render(self, name: str, state: AdapterState) -> str:
-        base_model, tests = state.origin.base_model_name_or_path, [result for result in self.results if result.split]
-        metadata = dict(self.metadata)
-        data = ModelCardData(
-            library_name="peft",
-            base_model=base_model if is_on_hub(base_model) else None,  # the Hub refuses a folder here
-            pipeline_tag=TASK,
-            tags=["peft-empl", "prompt-tuning", *metadata.pop("tags", [])],
-            model_name=printable(name) if tests else None,
-            eval_results=[_for_the_index(result) for result in tests] or None,
-            **metadata,
-        )
-        return template("peft_empl.adapter").render(
-            header=data.to_yaml(),
-            name=name,
-            base_model=base_model if is_on_hub(base_model) else Path(base_model or "a model").name,
-            state=state,
-            views={view: classes.names for view, classes in state.views.items()},
-            without_images={view: int((state.counts(view) == 0).sum()) for view in state.recipes},
-            listed=LISTED_CLASSES,
-            counts=[
-                round(count) for part in state.parts if not part.is_pool for count in part.counts.tolist() if count
-            ],
-            settings={**settings_of(state), **state.history},
-            results=self.results,
-            titles=METRIC_TITLES,
-        )
+def render_card(name: str, adapter: "Adapter") -> str:
+    base_model, tests = adapter.origin.base_model_name_or_path, [result for result in adapter.results if result.split]
+    metadata: dict[str, Any] = {key: value for key, value in adapter.card_header.items() if key in HEADER_KEYS}
+    data = ModelCardData(
+        library_name="peft",
+        base_model=base_model if is_on_hub(base_model) else None,  # the Hub refuses a folder here
+        pipeline_tag=TASK,
+        tags=["peft-empl", "prompt-tuning", *metadata.pop("tags", [])],
+        model_name=printable(name) if tests else None,
+        eval_results=[_for_the_index(result) for result in tests] or None,
+        **metadata,
+    )
+    return template("peft_empl.adapter").render(
+        header=data.to_yaml(),
+        name=name,
+        base_model=base_model if is_on_hub(base_model) else Path(base_model or "a model").name,
+        adapter=adapter,
+        views={view: classes.names for view, classes in adapter.views.items()},
+        without_images={view: int((adapter.counts(view) == 0).sum()) for view in adapter.recipes},
+        listed=LISTED_CLASSES,
+        counts=[round(count) for view in adapter.views for count in adapter.counts(view).tolist() if count],
+        images=len(adapter.image_ids.unique()),
+        settings={**settings_of(adapter), **adapter.history},
+        results=adapter.results,
+        titles=METRIC_TITLES,
+    )
 
 
 def template(package: str) -> jinja2.Template:
@@ -83,14 +78,20 @@ def template(package: str) -> jinja2.Template:
     return environment.from_string(files(package).joinpath("card.md.jinja").read_text(encoding="utf-8"))
 
 
-def settings_of(state: AdapterState) -> dict[str, Any]:
+def settings_of(adapter: "Adapter") -> dict[str, Any]:
     """The settings that are in use."""
-    settings = state.settings
-    shown = asdict(settings) | {"multi_label": state.multi_label, "label_threshold": state.label_threshold}
+    settings = adapter.settings
+    kinds = sorted({TITLES[part.context.layout.kind] for part in adapter.parts if part.context})
+    shown = (
+        {"context": " and ".join(kinds) or None}
+        | asdict(settings)
+        | {"multi_label": adapter.multi_label, "label_threshold": adapter.label_threshold}
+    )
     off = {
         ("chain_", "energy_", "second_order"): not (settings.empl_weight and settings.num_unseen),
         ("regularizer_",): settings.regularizer is None,
         ("excluded_words",): True,
+        (*INPUT_TOKEN_SETTINGS, "prompts_per_step"): not settings.num_virtual_tokens,
     }
     return {
         name: value

@@ -1,122 +1,172 @@
 """Combining adapters, and taking them apart again, with no base model at hand."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from ..backbones.identity import probes_agree
 from ..backbones.layers import POOLED
 from ..cache import digest
-from ..prompts.contexts import normalise
-from ..settings import SETTING_NAMES, Settings, lacks_other_view, template_fields
-from .parts import Part, one_class_for_equal_tokens
-from .state import AdapterState
+from ..messages import counted, some
+from ..settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES, Settings, lacks_other_view, template_fields
+from .adapter import Adapter
+from .overlap import counted_twice
+from .parts import Part
 
-CONTEXT_FIELDS = ("num_virtual_tokens", "num_prompts", "class_position", "vocab_energy")
+#: The name of the part that takes what is added to a composite.
+ADDED = "added"
 
 
 class Source(NamedTuple):
     name: str
-    state: AdapterState
+    adapter: Adapter
 
 
 def combine(
-    sources: Sequence[Source], weights: Sequence[float] | None, method: str, pair_template: str | None = None
-) -> AdapterState:
+    sources: Sequence[Source],
+    weights: Sequence[float] | None,
+    method: str,
+    pair_template: str | None = None,
+    remove: Sequence[str] = (),
+) -> Adapter:
     """List all the original parts in one adapter. Their contexts and statistics are merged when it scores."""
     if method not in ("statistics", "linear"):
         raise ValueError(f"There is no method {method!r} here; choose 'statistics' or 'linear'.")
     check_weights(sources, weights)
     check_same_base(sources)
-    _check_same_prompt_shape(sources)
+    parts = _without(_named_apart(_distinct_parts(sources, weights, method)), remove)
+    # An adapter of which no part is left has no say in the rest.
+    contents = {_content(part) for part in parts}
+    sources = [
+        one for one in sources if method == "linear" or contents & set(map(_content, one.adapter.parts))
+    ] or sources
+    _check_contexts_agree(sources)
 
-    parts: dict[str, tuple[Part, Tensor]] = {}
-    for index, (name, state) in enumerate(sources):
-        # By default each original part counts once, however the composites are nested.
-        total = sum(not part.is_pool for part in state.parts) if weights is None else weights[index] / max(weights)
-        shares = normalise([part.weight for part in state.parts])
-        for part, context, share in zip(state.parts, state.contexts, shares, strict=True):
-            if method == "linear" and part.is_pool:
-                continue
-            evidence = None if method == "linear" else part.evidence
-            part = replace(part, name=part.name or name, weight=total * share, evidence=evidence)
-            if (key := _content(part, context)) in parts:  # the same part twice, whose images must not count twice
-                earlier = parts[key][0].weight
-                part = replace(part, weight=max(earlier, part.weight) if weights is None else earlier + part.weight)
-            parts[key] = (part, context)
-
-    views = {part.view for part, _ in parts.values()}
+    adapters, views = [adapter for _, adapter in sources], {part.view for part in parts}
     if pair_template is not None and set(template_fields(pair_template)) != views:
         raise ValueError(f"`pair_template` {pair_template!r} must have a field for each view: {sorted(views)}.")
-    states = [state for _, state in sources]
-    thresholds = [(state.label_threshold, len(state.parts)) for state in states if state.label_threshold is not None]
+    if len(views) > 1 and adapters[0].multi_label:
+        raise ValueError(
+            f"Tags cannot be one view of a product; give the parts the same `--view`, not {sorted(views)}."
+        )
+    thresholds = [(one.label_threshold, len(one.parts)) for one in adapters if one.label_threshold is not None]
     # What the sources say of the base model is the same in effect. Any rule but their order will do to choose.
-    first = min(states, key=lambda one: (one.base.vision_probe is None, str((one.origin, one.base, one.settings))))
-    together = replace(
+    first = min(adapters, key=lambda one: (one.base.vision_probe is None, str((one.origin, one.base, one.settings))))
+    composite = replace(
         first,
-        settings=_common_settings([state.settings for state in states], first.settings, views, pair_template),
-        sampling_ids=min(state.sampling_ids for state in states),
-        separate_views=method == "statistics",
-        label_threshold=math.fsum(value * count for value, count in thresholds) / sum(count for _, count in thresholds)
+        settings=_common_settings(adapters, parts, pair_template),
+        sampling_ids=min(one.sampling_ids for one in adapters),
+        separate_views=method == "statistics" and len(views) > 1,
+        label_threshold=math.fsum(math.prod(one) for one in thresholds) / sum(count for _, count in thresholds)
         if thresholds
         else None,
+        default_dtype=next((one.default_dtype for one in adapters if one.default_dtype), None),
         history={"method": method},
-    )
-    return _of_parts(together, list(parts.values()))
+        card_header={
+            key: value
+            for key, value in first.card_header.items()
+            if all(one.card_header.get(key) == value for one in adapters)
+        },
+    ).with_parts(parts)
+    _warn_of_overlap(composite)
+    _warn_of_other_columns(composite)
+    return composite
 
 
-def without_parts(state: AdapterState, names: Sequence[str]) -> AdapterState:
-    present = [part.name for part in state.parts]
+def _distinct_parts(sources: Sequence[Source], weights: Sequence[float] | None, method: str) -> list[Part]:
+    parts: dict[str, Part] = {}
+    for index, (name, adapter) in enumerate(sources):
+        # By default each original part counts once, however the composites are nested.
+        share = sum(part.weight > 0 for part in adapter.parts) if weights is None else weights[index] / max(weights)
+        whole = math.fsum(part.weight for part in adapter.parts) or 1
+        for part in adapter.parts:
+            if method == "linear" and part.is_pool:
+                continue
+            own_name = part.name or (name if len(adapter.views) == 1 else f"{name}-{part.view}")
+            if len(sources) > 1 and part.context is None and own_name.startswith(ADDED):
+                own_name = f"{name}-{own_name}"
+            images = None if method == "linear" else part.images
+            part = replace(part, name=own_name, weight=share * part.weight / whole, images=images)
+            if earlier := parts.get(key := _content(part)):  # the same part twice, whose images must not count twice
+                weight = max(earlier.weight, part.weight) if weights is None else earlier.weight + part.weight
+                part = replace(part, weight=weight)
+            parts[key] = part
+    return list(parts.values())
+
+
+def _content(part: Part) -> str:
+    images = [part.images.statistics.means.float(), part.images.ids] if part.images else []
+    classes = str([(name.identity, name.texts) for name in part.classes])
+    return digest([part.context.key if part.context else "", *images, part.view, classes])
+
+
+def free_name(name: str, parts: Sequence[Part]) -> str:
+    taken = {part.name for part in parts}
+    return next(one for one in (name, *(f"{name}-{n}" for n in range(2, len(parts) + 3))) if one not in taken)
+
+
+def _named_apart(parts: Sequence[Part]) -> list[Part]:
+    named: list[Part] = []
+    for part in parts:
+        named.append(replace(part, name=free_name(str(part.name), named)))
+    return named
+
+
+def _without(parts: Sequence[Part], names: Sequence[str]) -> list[Part]:
+    present = [part.name for part in parts]
     for name in names:
-        if present.count(name) != 1:
+        if name not in present:
             raise ValueError(f"{name!r} must name exactly one part; the parts are {', '.join(map(repr, present))}.")
-    kept = [
-        (part, context) for part, context in zip(state.parts, state.contexts, strict=True) if part.name not in names
-    ]
-    if not any(part.weight for part, _ in kept):
+    kept = [part for part in parts if part.name not in names]
+    if all(part.is_pool or (part.context and not part.weight) for part in kept):
         raise ValueError("No part with a weight above zero would be left.")
-    return _of_parts(state, kept)
+    return kept
 
 
-def _of_parts(like: AdapterState, listed: Sequence[tuple[Part, Tensor]]) -> AdapterState:
-    parts: list[Part] = []
-    for (part, _), weight in zip(listed, normalise([part.weight for part, _ in listed]), strict=True):
-        name, number, taken = part.name, 1, {earlier.name for earlier in parts}
-        while name in taken:
-            number += 1
-            name = f"{part.name}-{number}"
-        parts.append(replace(part, name=name, weight=weight))
-    if all(part.evidence and not part.evidence.recipe for part in parts):
-        parts = one_class_for_equal_tokens(parts)
-
-    views, template = {part.view for part in parts}, like.settings.pair_template
-    if len(views) > 1 and template and set(template_fields(template)) != views:
-        template = None
-    settings = replace(like.settings, view=min(views), pair_template=template)
-    state = replace(like, settings=settings, separate_views=like.separate_views and len(views) > 1)
-    return state.with_parts(parts, torch.stack([context for _, context in listed]))
-
-
-def _common_settings(every: Sequence[Settings], first: Settings, views: set[str], template: str | None) -> Settings:
-    """A setting on which the sources disagree goes back to its default."""
-    agreed = [name for name in SETTING_NAMES if all(getattr(one, name) == getattr(first, name) for one in every)]
-    settings = Settings(**{name: getattr(first, name) for name in (*agreed, "init_text", "prefix_text")})
+def _common_settings(adapters: Sequence[Adapter], parts: Sequence[Part], template: str | None) -> Settings:
+    """A setting on which the sources disagree goes back to its default. The contexts' own follow the contexts."""
+    every, views = sorted((one.settings for one in adapters), key=str), {part.view for part in parts}
+    values: dict[str, Any] = {
+        name: value
+        for name in SETTING_NAMES
+        if all(getattr(one, name) == (value := getattr(every[0], name)) for one in every)
+    }
+    with_tokens = [one for one in every if one.num_virtual_tokens]
+    values |= {name: getattr((with_tokens or every)[0], name) for name in ("init_text", "prefix_text")}
+    values |= dict.fromkeys(("num_virtual_tokens", "deep_layers", "deep_tokens"))
+    for layout in sorted((part.context.layout for part in parts if part.context), key=str):
+        values |= {name: getattr(with_tokens[0], name) for name in layout.must_agree if with_tokens} | layout.settings
+    if values["num_virtual_tokens"] is None:
+        values |= {name: getattr(Settings, name) for name in INPUT_TOKEN_SETTINGS}
     if len(views) > 1:
-        fitting = [
-            one.pair_template for one in every if one.pair_template and set(template_fields(one.pair_template)) == views
-        ]
-        settings.pair_template = template or min(fitting, default=None)
-    settings.excluded_words = sorted({word for one in every for word in one.excluded_words})
+        fitting = (one.pair_template for one in every if set(template_fields(one.pair_template or "")) == views)
+        values["pair_template"] = template or min(filter(None, fitting), default=None)
+    values |= {"view": min(views), "excluded_words": sorted({word for one in every for word in one.excluded_words})}
+    settings = Settings(**values)
     return replace(settings, regularizer=None) if lacks_other_view(settings) else settings
 
 
-def _content(part: Part, context: Tensor) -> str:
-    images = [part.evidence.statistics.means.float(), part.evidence.image_ids] if part.evidence else []
-    return digest([context, *images, part.view, str([name.identity for name in part.classes])])
+def _warn_of_overlap(composite: Adapter) -> None:
+    for view in composite.views:
+        labellings = composite.labellings(view).values()
+        if twice := counted_twice([one for one in labellings if not one.images.redundant]):
+            warnings.warn(f"The parts share {counted(twice, 'image')}, which count once in each.", stacklevel=2)
+
+
+def _warn_of_other_columns(composite: Adapter) -> None:
+    for view in composite.views:
+        by_column: dict[str, set[int]] = {}
+        for part in composite.parts_of(view):
+            if part.label_column:
+                by_column.setdefault(part.label_column, set()).update(composite.places(part).tolist())
+        if len(by_column) > 1 and not composite.multi_label and not set.intersection(*by_column.values()):
+            warnings.warn(
+                f"The parts' labels came from the columns {some(sorted(by_column))} and share no class, yet an image "
+                "will get only one of them. For an answer in each, train each part with a `--view` of its own.",
+                stacklevel=2,
+            )
 
 
 def check_weights(sources: Sequence[Source], weights: Sequence[float] | None) -> None:
@@ -135,31 +185,31 @@ def check_weights(sources: Sequence[Source], weights: Sequence[float] | None) ->
 
 def check_same_base(sources: Sequence[Source]) -> None:
     first = sources[0]
-    for name, state in sources[1:]:
-        ours, theirs = first.state.base, state.base
+    for name, adapter in sources[1:]:
+        ours, theirs = first.adapter.base, adapter.base
         if not (
             ours.width == theirs.width
             and probes_agree(ours.text_probe, theirs.text_probe)
             and probes_agree(ours.vision_probe, theirs.vision_probe)
         ):
             raise ValueError(
-                f"{name!r} does not fit {first.name!r}: its base model is {state.origin.base_model_name_or_path!r}, "
-                f"whose weights differ from those of {first.state.origin.base_model_name_or_path!r}."
+                f"{name!r} does not fit {first.name!r}: its base model is {adapter.origin.base_model_name_or_path!r}, "
+                f"whose weights differ from those of {first.adapter.origin.base_model_name_or_path!r}."
             )
-        if state.multi_label != first.state.multi_label:
-            raise _misfit(name, first.name, "multi_label", state, first.state)
-    if len({state.layers for _, state in sources} - {POOLED}) > 1:
+        if adapter.multi_label != first.adapter.multi_label:
+            raise _misfit(name, first.name, "multi_label", adapter, first.adapter)
+    if len({adapter.layers for _, adapter in sources} - {POOLED}) > 1:
         raise ValueError("The adapters' statistics describe different layers of the vision tower.")
 
 
-def _check_same_prompt_shape(sources: Sequence[Source]) -> None:
-    first = sources[0]
-    for name, state in sources[1:]:
-        for field in CONTEXT_FIELDS:
-            if getattr(state.settings, field) != getattr(first.state.settings, field):
-                raise _misfit(name, first.name, field, state.settings, first.state.settings)
-        if state.base.prefix_ids != first.state.base.prefix_ids:
-            raise _misfit(name, first.name, "prefix_text", state.settings, first.state.settings)
+def _check_contexts_agree(sources: Sequence[Source]) -> None:
+    first: dict[tuple[str, str], tuple[Source, Any]] = {}
+    for source in sources:
+        for layout in (part.context.layout for part in source.adapter.parts if part.context):
+            for setting, value in layout.must_agree.items():
+                earlier, expected = first.setdefault((layout.kind, setting), (source, value))
+                if value != expected:
+                    raise _misfit(source.name, earlier.name, setting, source.adapter.settings, earlier.adapter.settings)
 
 
 def _misfit(name: str, first: str, field: str, theirs: object, ours: object) -> ValueError:

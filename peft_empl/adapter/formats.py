@@ -1,102 +1,80 @@
-"""Between a state and its saved form: the values of a config, and tensors that list the parts one after another.
+"""Between parts and their saved form: records, and tensors that list the parts one after another."""
 
-Format 2 only adds to format 1, so one reader serves both.
-"""
-
-import json
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..bounds import check
 from ..heads.statistics import ClassStatistics
-from ..settings import Settings, checked_settings
-from .parts import UNKNOWN_CLASS, Evidence, Part, one_class_for_equal_tokens
-from .records import FORMAT_VERSION, PartRecord, Records, StatisticsRecord, checked_records
-from .state import AdapterState, Origin
+from ..heads.tags import TagStatistics
+from ..heads.tasks import UNKNOWN_CLASS
+from ..prompts.context import Context
+from ..prompts.kinds import TENSOR_NAMES as CONTEXT_NAMES
+from .parts import CountedImages, Part
+from .records import PartRecord, Records, StatisticsRecord
 
 Tensors = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
 
-CONTEXT = "empl_context"
 DTYPES = {
-    CONTEXT: torch.float32,
-    "empl_means": torch.float32,
-    "empl_scatter": torch.float32,
+    **dict.fromkeys(CONTEXT_NAMES, torch.float32),
+    **dict.fromkeys(["empl_means", "empl_scatter", "empl_layer_means", "empl_layer_scatter"], torch.float32),
     "empl_image_ids": torch.int64,
     "empl_image_classes": torch.int32,
-    "empl_layer_means": torch.float32,
-    "empl_layer_scatter": torch.float32,
+    "empl_image_tags": torch.int8,
 }
 #: Where the tensors are in a dual model. Files use it whatever model they were saved from.
 SAVED_PREFIX = "base_model.model.text_model.embeddings.token_embedding."
 LARGEST_VALUE = 1e6
 
 
-def read(values: Mapping[str, Any], tensors: Tensors) -> AdapterState:
-    """The state keeps the context's tensor itself, so that it follows an optimiser."""
-    records = checked_records(values)
-    if records.base is None or not records.parts:
-        raise ValueError("The config belongs to no model yet; pass it to `get_peft_model` first.")
-    starts, parts = dict.fromkeys(DTYPES, 0), []
+def read_contexts(records: Records, tensors: Tensors) -> list[Context | None]:
+    """They are views of the tensors, so they follow an optimiser, and a gradient reaches the tensors through them."""
+    pieces = _pieces(records, {name: tensors[name] for name in CONTEXT_NAMES if name in tensors})
+    return [
+        part.context.context(own[part.context.tensor_name]) if part.context else None
+        for part, own in zip(records.parts, pieces, strict=True)
+    ]
+
+
+def read_parts(records: Records, tensors: Tensors) -> tuple[Part, ...]:
+    tensors = {name: tensor.detach() for name, tensor in tensors.items()}
+    return tuple(
+        Part(
+            one.name,
+            one.view,
+            one.classes,
+            context,
+            one.weight,
+            _read_images(one.statistics, own) if one.statistics else None,
+            one.label_column,
+        )
+        for one, context, own in zip(
+            records.parts, read_contexts(records, tensors), _pieces(records, tensors), strict=True
+        )
+    )
+
+
+def write_parts(parts: Sequence[Part], width: int) -> tuple[tuple[PartRecord, ...], Tensors]:
+    records, columns = [], {name: list[Tensor]() for name in DTYPES}
+    for part in parts:
+        layout = part.context.layout if part.context else None
+        statistics, pieces = _write_images(part.images) if part.images else (None, {})
+        if part.context and layout:
+            pieces[layout.tensor_name] = part.context.tensors[0].detach().reshape(layout.saved_shape(width))
+        records.append(
+            PartRecord(part.name, part.weight, part.view, part.classes, layout, statistics, part.label_column)
+        )
+        for name, piece in pieces.items():
+            columns[name].append(piece.to("cpu", DTYPES[name]))
+    return tuple(records), {name: torch.cat(column) for name, column in columns.items() if column}
+
+
+def shapes(records: Records) -> Shapes:
+    whole: Shapes = {}
     for part in records.parts:
-        pieces = {}
-        for name, (length, *_) in _part_shapes(part.statistics, records.format_version).items():
-            pieces[name] = tensors[name].detach()[starts[name] : starts[name] + length].to("cpu", copy=True)
-            starts[name] += length
-        evidence = _read_evidence(part.statistics, pieces) if part.statistics else None
-        parts.append(Part(part.name, part.weight, part.view, part.classes, evidence))
-
-    state = AdapterState(
-        settings=checked_settings(values),
-        origin=check(Origin, values),
-        base=records.base,
-        parts=tuple(parts),
-        contexts=tensors[CONTEXT],
-        recipes=records.recipes,
-        sampling_ids=records.sampling_ids,
-        separate_views=records.separate_views,
-        multi_label=records.multi_label,
-        label_threshold=records.label_threshold,
-        history=records.history,
-    )
-    return state.with_parts(one_class_for_equal_tokens(parts)) if records.format_version == 1 else state
-
-
-def write(state: AdapterState) -> tuple[dict[str, Any], Tensors]:
-    """In the newest format."""
-    records = Records(
-        format_version=FORMAT_VERSION,
-        base=state.base,
-        parts=tuple(
-            PartRecord(
-                part.name, part.weight, part.view, part.classes, _record_of(part.evidence) if part.evidence else None
-            )
-            for part in state.parts
-        ),
-        sampling_ids=state.sampling_ids,
-        separate_views=state.separate_views,
-        multi_label=state.multi_label,
-        label_threshold=state.label_threshold,
-        recipes=dict(state.recipes),
-        history=dict(state.history),
-    )
-    values = json.loads(json.dumps(asdict(state.settings) | asdict(state.origin) | asdict(records)))  # tuples to lists
-    pieces = [_tensors_of(evidence) for evidence in state.evidence]
-    columns = {name: [piece[name] for piece in pieces if name in piece] for name in DTYPES}
-    tensors = {name: torch.cat(column).to(DTYPES[name]) for name, column in columns.items() if column}
-    return values, {CONTEXT: state.contexts, **tensors}
-
-
-def shapes(settings: Settings, records: Records) -> dict[str, tuple[int, ...]]:
-    assert records.base is not None
-    whole: dict[str, tuple[int, ...]] = {
-        CONTEXT: (len(records.parts), settings.num_prompts, settings.num_virtual_tokens or 0, records.base.width)
-    }
-    for record in records.statistics:
-        for name, (length, *rest) in _part_shapes(record, records.format_version).items():
+        for name, (length, *rest) in _part_shapes(part, records.base.width).items():
             whole[name] = (whole.get(name, (0,))[0] + length, *rest)
     return whole
 
@@ -105,9 +83,9 @@ def by_short_name(saved: Mapping[str, Tensor]) -> Tensors:
     return {key.rpartition(".")[2]: tensor for key, tensor in saved.items()}
 
 
-def checked_tensors(values: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Tensors:
+def checked_tensors(records: Records, saved: Mapping[str, Tensor]) -> Tensors:
     """The tensors of a file or state dict by their short names, refused unless they are what the config describes."""
-    found, expected = by_short_name(saved), shapes(checked_settings(values), checked_records(values))
+    found, expected = by_short_name(saved), shapes(records)
     for name, shape in expected.items():
         if name not in found:
             raise ValueError(f"The adapter lacks its tensor {name!r}.")
@@ -120,61 +98,78 @@ def checked_tensors(values: Mapping[str, Any], saved: Mapping[str, Tensor]) -> T
     return {name: found[name] for name in expected}
 
 
-def _part_shapes(record: StatisticsRecord | None, version: int) -> dict[str, tuple[int, ...]]:
-    if record is None:
-        return {}
-    part: dict[str, tuple[int, ...]] = {
-        "empl_means": (len(record.counts), record.feature_size),
-        "empl_scatter": (record.rank, record.feature_size),
-        "empl_image_ids": (record.images,),
-    }
-    if version > 1:
-        part["empl_image_classes"] = (record.images,)
+def _part_shapes(part: PartRecord, width: int) -> Shapes:
+    own: Shapes = {part.context.tensor_name: part.context.saved_shape(width)} if part.context else {}
+    if (record := part.statistics) is None:
+        return own
+    num_means = len(record.counts) + record.of_tags  # after the tags' means comes that of all the images
+    own |= {"empl_means": (num_means, record.feature_size), "empl_scatter": (record.rank, record.feature_size)}
     if size := record.layers.size:
-        part |= {"empl_layer_means": (len(record.counts), size), "empl_layer_scatter": (record.rank, size)}
-    return part
+        own |= {"empl_layer_means": (num_means, size), "empl_layer_scatter": (record.rank, size)}
+    if record.of_tags:
+        own["empl_image_tags"] = (record.images * len(record.counts),)
+    elif record.has_image_labels:
+        own["empl_image_classes"] = (record.images,)
+    return own | {"empl_image_ids": (record.images,)}
 
 
-def _read_evidence(record: StatisticsRecord, pieces: Tensors) -> Evidence:
+def _pieces(records: Records, tensors: Tensors) -> Iterator[Tensors]:
+    starts = dict.fromkeys(tensors, 0)
+    for part in records.parts:
+        own = {}
+        for name, (length, *_) in _part_shapes(part, records.base.width).items():
+            if name in tensors:
+                own[name] = tensors[name][starts[name] : starts[name] + length]
+                starts[name] += length
+        yield own
+
+
+def _read_images(record: StatisticsRecord, pieces: Tensors) -> CountedImages:
     means, factors = (
-        torch.cat([pieces[name].double() for name in (f"empl_{kind}", f"empl_layer_{kind}") if name in pieces], 1)
+        torch.cat([pieces[name].cpu() for name in (f"empl_{kind}", f"empl_layer_{kind}") if name in pieces], 1).double()
         for kind in ("means", "scatter")
     )
-    residuals = torch.tensor([record.residual, *record.layer_residuals], dtype=torch.float64)
+    counts, residuals = means.new_tensor(record.counts), means.new_tensor(record.residuals)
     residual = residuals.repeat_interleave(torch.tensor(record.layers.block_sizes(record.feature_size)))
-    statistics = ClassStatistics(torch.tensor(record.counts, dtype=torch.float64), means, factors, residual)
-    ids = pieces["empl_image_ids"]
-    classes = pieces.get("empl_image_classes", torch.full_like(ids, UNKNOWN_CLASS)).long()
-    if ((classes < UNKNOWN_CLASS) | (classes >= len(record.counts))).any():
-        raise ValueError("The adapter's 'empl_image_classes' names a class that it does not have.")
-    return Evidence(statistics, record.layers, record.recipe, ids, classes, record.response, record.pool)
+    ids = pieces["empl_image_ids"].to("cpu", copy=True)
+    statistics: ClassStatistics | TagStatistics
+    if record.of_tags:
+        whole = ClassStatistics(means.new_tensor([len(ids)]), means[-1:], factors, residual)
+        statistics = TagStatistics(counts, means[:-1], whole, means.new_tensor(record.tag_offsets))
+        labels = pieces["empl_image_tags"].cpu().view(len(ids), len(counts)) > 0
+    else:
+        statistics = ClassStatistics(counts, means, factors, residual)
+        labels = pieces.get("empl_image_classes", torch.full_like(ids, UNKNOWN_CLASS)).cpu().long()
+        if ((labels < UNKNOWN_CLASS) | (labels >= len(counts))).any():
+            raise ValueError("The adapter's 'empl_image_classes' names a class that it does not have.")
+    flags = record.pseudo_labels_from, record.redundant
+    return CountedImages(statistics, record.layers, record.head, ids, labels, record.response, *flags)
 
 
-def _record_of(evidence: Evidence) -> StatisticsRecord:
-    statistics, size = evidence.statistics, evidence.pooled_size
-    residual, *others = (block[0].item() for block in statistics.residual.split(evidence.layers.block_sizes(size)))
-    counts = statistics.counts if evidence.pool else statistics.counts.round().long()
-    return StatisticsRecord(
+def _write_images(images: CountedImages) -> tuple[StatisticsRecord, Tensors]:
+    statistics, size, offsets = images.statistics, images.pooled_size, []
+    counts = statistics.counts if images.pseudo_labels_from is not None else statistics.counts.round().long()
+    pieces = {"empl_image_ids": images.ids}
+    if isinstance(statistics, TagStatistics):
+        pieces["empl_image_tags"], offsets = images.labels.flatten(), statistics.offsets.tolist()
+        statistics = replace(statistics.whole, means=torch.cat([statistics.means, statistics.whole.means]))
+    else:
+        pieces["empl_image_classes"] = images.labels
+    for kind, tensor in {"means": statistics.means, "scatter": statistics.factors}.items():
+        pieces[f"empl_{kind}"] = tensor[:, :size]
+        if images.layers.size:
+            pieces[f"empl_layer_{kind}"] = tensor[:, size:]
+    record = StatisticsRecord(
         counts=tuple(counts.tolist()),
         feature_size=size,
         rank=len(statistics.factors),
-        residual=residual,
-        response=evidence.response,
-        layers=evidence.layers,
-        layer_residuals=tuple(others),
-        recipe=evidence.recipe,
-        pool=evidence.pool,
-        stray_ids=0 if evidence.pool else len(evidence.image_ids) - int(counts.sum()),
+        layers=images.layers,
+        residuals=tuple(block[0].item() for block in statistics.residual.split(images.block_sizes)),
+        response=images.response,
+        head=images.head_weights,
+        images=len(images.ids),
+        tag_offsets=tuple(offsets),
+        pseudo_labels_from=images.pseudo_labels_from,
+        redundant=images.redundant,
     )
-
-
-def _tensors_of(evidence: Evidence) -> Tensors:
-    pieces, size = (
-        {"empl_image_ids": evidence.image_ids, "empl_image_classes": evidence.image_classes},
-        evidence.pooled_size,
-    )
-    for kind, tensor in {"means": evidence.statistics.means, "scatter": evidence.statistics.factors}.items():
-        pieces[f"empl_{kind}"] = tensor[:, :size]
-        if evidence.layers.size:
-            pieces[f"empl_layer_{kind}"] = tensor[:, size:]
-    return pieces
+    return record, pieces

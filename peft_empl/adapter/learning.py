@@ -2,212 +2,106 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from ..backbones import TokenIds
-from ..backbones.layers import POOLED, Layers
-from ..heads.fitting import Fit, fit_head, usual_recipe
-from ..heads.head import NameFeatures
-from ..heads.recipe import Recipe
-from ..heads.statistics import ClassStatistics, measure, merge, subtract, truncate
-from ..messages import counted, some
-from ..prompts.names import ClassName, are_codes
-from .model import Adapter
-from .parts import UNKNOWN_CLASS, Evidence, Part
-from .prediction import has_pooled_only, zero_shot_opening
+from ..backbones.layers import POOLED
+from ..data.columns import LABEL_COLUMNS, plain
+from ..data.features import FeatureSet
+from ..heads.tags import best_threshold, some_rows
+from ..heads.tasks import SINGLE_LABEL, TAGS
+from ..messages import some
+from ..numerics import first_occurrences
+from ..prompts.names import ClassName
+from .batch import Batch, Outcome, own_parts
+from .class_counting import count_classes
+from .editing import with_descriptions
+from .model import AdaptedModel
+from .tag_counting import count_tags
 
-ROWS_AT_ONCE = 2048
-
-
-@dataclass(frozen=True)
-class Intake:
-    """What became of the images."""
-
-    added: int
-    moved: int
-    known: int
-
-    @property
-    def summary(self) -> str:
-        moved = f"; moved {self.moved} to another class" if self.moved else ""
-        return f"Added {self.added} images{moved}; {self.known} were already counted."
+COUNTERS = {SINGLE_LABEL: count_classes, TAGS: count_tags}
+THRESHOLD_IMAGES = 4096
 
 
-@dataclass(frozen=True)
-class _Images:
-    features: Tensor  # raw, of all the given images; `rows` picks from them, so that they are never copied whole
-    rows: Tensor
-    labels: Tensor
-    ids: Tensor
-
-    def select(self, mask: Tensor) -> "_Images":
-        return _Images(self.features, self.rows[mask], self.labels[mask], self.ids[mask])
-
-    def measure(self, layers: Layers, pooled_size: int, num_classes: int) -> ClassStatistics:
-        chunks = zip(self.rows.split(ROWS_AT_ONCE), self.labels.split(ROWS_AT_ONCE), strict=True)
-        return measure(
-            ((layers.scaled(self.features[rows].double(), pooled_size), labels) for rows, labels in chunks), num_classes
-        )
+def add_names(model: AdaptedModel, view: str, names: Sequence[ClassName]) -> None:
+    """Make the classes known, by name. A description replaces those that its class had."""
+    adapter = with_descriptions(model.adapter, view, [name for name in names if name.descriptions])
+    known = adapter.views[view]
+    if new := [name for name in names if known.index(name) is None]:
+        # The images of a part are negatives of all its tags, so a new tag must not join them.
+        parts, own = own_parts(adapter, view, lambda part: not (adapter.multi_label and part.images))
+        adapter = adapter.with_parts([part.with_classes(new)[0] if part is own else part for part in parts])
+    model.store(adapter)
 
 
-def add_classes(adapter: Adapter, view: str, names: Sequence[ClassName]) -> None:
-    """Make the classes known, by name. They join the view's last part."""
-    state, target = adapter.state, _last_part(adapter, view)
-    part = target.with_classes(names)[0]
-    adapter.store(state.with_parts([part if other is target else other for other in state.parts]))
-
-
-def add_names(adapter: Adapter, view: str, names: Sequence[ClassName]) -> None:
-    """As `add_classes`. An untrained prompt gets empty statistics, so that no composite takes it for a tuned one."""
-    state, target, opening = adapter.state, _last_part(adapter, view), frozen_opening(adapter)
-    known = state.views[view]
-    part = target.with_classes([name for name in names if known.index(name) is None])[0]
-    if part.evidence is None and not state.multi_label and adapter.spells(adapter.context(view), opening):
-        layers, nothing = adapter.layers, torch.empty(0, dtype=torch.long)
-        zeros = torch.zeros(len(part.classes), adapter.backbone.feature_size + layers.size, dtype=torch.float64)
-        statistics = ClassStatistics(zeros[:, 0], zeros, zeros[:0], zeros[0])
-        recipe = usual_recipe(opening, 1, len(part.classes), are_codes(part.classes))
-        part = replace(part, evidence=Evidence(statistics, layers, recipe, nothing, nothing, adapter.response()))
-    adapter.store(state.with_parts([part if other is target else other for other in state.parts]))
-
-
-def drop_statistics(adapter: Adapter, view: str) -> None:
-    state = adapter.state.without_pool(view)
-    adapter.store(
-        state.with_parts([replace(part, evidence=None) if part.view == view else part for part in state.parts])
+def drop_statistics(model: AdaptedModel, view: str) -> None:
+    adapter = model.adapter.without_pool(view)
+    model.store(
+        adapter.with_parts([replace(part, images=None) if part.view == view else part for part in adapter.parts])
     )
 
 
+def set_task(model: AdaptedModel, multi_label: bool) -> None:
+    """An adapter without classes takes the data's kind of labels. Tags stay tags."""
+    adapter = model.adapter
+    if multi_label and not adapter.multi_label:
+        if len(adapter.views) > 1 or adapter.images:
+            raise ValueError("The data has tags, but the adapter has one label an image. Train the tags apart.")
+        model.store(replace(adapter, multi_label=True))
+
+
+def note_column(model: AdaptedModel, view: str, columns: Sequence[str]) -> None:
+    """So that composing can tell two attributes that were given one view. `columns` begins with the images'."""
+    if len(columns) == 2:
+        column, adapter = "label" if plain(columns[1]) in LABEL_COLUMNS else plain(columns[1]), model.adapter
+        own = [part for part in adapter.parts_of(view) if part.name is None and part.label_column is None]
+        parts = tuple(replace(part, label_column=column) if part in own else part for part in adapter.parts)
+        model.store(replace(adapter, parts=parts))
+
+
 def add_images(
-    adapter: Adapter, view: str, names: Sequence[ClassName], features: Tensor, labels: Tensor, ids: Tensor
-) -> Intake:
-    """Count each image once, under the label that it has now. Given every counted image, fit the head again."""
-    adapter.check_fresh()
-    state, target = adapter.state, _last_part(adapter, view)
-    layers, pooled_size = _layers_of(adapter, features), adapter.backbone.feature_size
-    rows = torch.from_numpy(np.unique(ids.numpy(), return_index=True)[1]).sort().values
-    images = _Images(features, rows, labels[rows], ids[rows])
-    earlier = {part: part.evidence for part in state.parts_of(view) if part.evidence and not part.is_pool}
-    counted_ids = torch.cat([ids[:0], *(evidence.image_ids for evidence in earlier.values())])
-    is_new, whole = ~torch.isin(images.ids, counted_ids), bool(torch.isin(counted_ids, ids).all())
-
-    _learn_names(adapter, view, names)
-    fit = None
-    if whole or not (target in earlier and len(earlier[target].image_ids)):
-        fit = fit_on(adapter, names, features if len(rows) == len(ids) else features[rows], images.labels)
-    parts, moved = list(state.parts), 0
-    for index, part in enumerate(state.parts):
-        mine = torch.isin(images.ids, earlier[part].image_ids) if part in earlier else torch.zeros_like(is_new)
-        if not (own := images.select(mine | is_new if part is target else mine)).rows.numel():
-            continue
-        used, own_labels = own.labels.unique(return_inverse=True)
-        grown, places = part.with_classes([names[label] for label in used.tolist()])
-        own = replace(own, labels=places[own_labels])
-        moved += int(_have_moved(grown.evidence, own).sum()) if grown.evidence else 0
-        if fit and (whole or part is target):
-            statistics = truncate(own.measure(layers, pooled_size, len(grown.classes)), layers.block_sizes(pooled_size))
-            recipe = replace(fit.recipe, tuned_share_of_new=_tuned_share_of_new(adapter, part, statistics))
-            order = own.ids.argsort()
-            evidence = Evidence(statistics, layers, recipe, own.ids[order], own.labels[order], adapter.response())
-        else:
-            assert grown.evidence is not None
-            evidence = _with_images(grown.evidence if layers.size else grown.evidence.pooled(), own)
-        parts[index] = replace(grown, evidence=evidence)
-
-    adapter.store(state.with_parts(parts))
-    if emptied := _emptied(state.counts(view), adapter.state.counts(view)):
-        labels_left = some(state.views[view].names[index].label for index in emptied)
-        warnings.warn(
-            f"No image is left in {labels_left}. Take a class out, or rename it, with `peft-empl edit`.", stacklevel=2
-        )
-    added = int(is_new.sum())
-    return Intake(added, moved, len(ids) - added - moved)
-
-
-def fit_on(adapter: Adapter, names: Sequence[ClassName], features: Tensor, labels: Tensor, **options: Any) -> Fit:
-    """A head's weights for these images alone, and their left-out scores."""
-    opening, backbone = frozen_opening(adapter), adapter.backbone
-    frozen = adapter.frozen_features([name.token_ids for name in names], opening)
-    texts = NameFeatures(frozen, frozen, backbone.logit_scale, backbone.logit_bias)
-    return fit_head(features, labels, texts, _layers_of(adapter, features), opening, are_codes(names), **options)
-
-
-def frozen_opening(adapter: Adapter) -> TokenIds:
-    """The words that the context started from, unless some of it started at random."""
-    base = adapter.state.base
-    return (*base.prefix_ids, *base.init_ids) if _started_from_words(adapter) else zero_shot_opening(adapter)
-
-
-def _started_from_words(adapter: Adapter) -> bool:
-    return len(adapter.state.base.init_ids) == adapter.state.contexts.shape[2]
-
-
-def _last_part(adapter: Adapter, view: str) -> Part:
-    return [part for part in adapter.state.parts_of(view) if not part.is_pool][-1]
-
-
-def _layers_of(adapter: Adapter, features: Tensor) -> Layers:
-    return POOLED if has_pooled_only(adapter, features) else adapter.layers
-
-
-def _learn_names(adapter: Adapter, view: str, names: Sequence[ClassName]) -> None:
-    """Early, so that their text features are kept on the disk."""
-    known = adapter.state.views[view]
+    model: AdaptedModel, view: str, names: Sequence[ClassName], data: FeatureSet, ridge: float | None = None
+) -> Outcome:
+    """Count each image once, under the labels that it has now. Given every counted image, fit the head again."""
+    model.check_fresh()
+    if not (data.features.sum().isfinite() or data.features.isfinite().all()):
+        raise FloatingPointError("The base model gives features that are not finite; load it in float32.")
+    model.store(with_descriptions(model.adapter, view, [name for name in names if name.descriptions]))
+    before, rows = model.adapter, first_occurrences(data.ids)
+    known, labels = before.views[view], data.labels[rows]
+    if data.multi_label:  # an image that is given twice, as in two folders, has the tags of both
+        first = torch.searchsorted(data.ids[rows].sort().values, data.ids)
+        united = torch.zeros(len(rows), len(names)).index_add_(0, first, data.labels.float()) > 0
+        labels = united[first[rows]]
     for name in names:
-        if known.index(name) is None and (alike := known.by_tokens.get(name.token_ids)):
+        if known.index(name) is None and not name.descriptions and (alike := known.by_tokens.get(name.token_ids)):
             other = known.names[alike[0]].label
             warnings.warn(f"{name.label!r} is a new class, though the model reads it as {other!r}.", stacklevel=2)
-    add_classes(adapter, view, names)
 
+    names = [name if (index := known.index(name)) is None else known.names[index] for name in names]
+    layers = POOLED if model.has_pooled_only(data.features) else model.layers
+    batch = Batch(model, view, names, data.features, layers, rows, labels, data.ids[rows], ridge)
+    counted_ids = torch.cat([data.ids[:0], *(one.images.ids for one in before.labellings(view).values())])
+    parts, changed = COUNTERS[before.task](batch, bool(torch.isin(counted_ids, data.ids).all()))
+    model.store(before.with_parts(parts))
 
-def _tuned_share_of_new(adapter: Adapter, part: Part, statistics: ClassStatistics) -> float:
-    """The tuned text has a say in new names only if the pull holds it near the frozen one."""
-    if (statistics.counts[: len(part.classes)] > 0).all():
-        return Recipe.tuned_share if adapter.settings.pull_weight and _started_from_words(adapter) else 0.0
-    # A bare prompt knows its earlier classes through the tuned text alone, so those without images must keep it.
-    return part.evidence.recipe.tuned_share_of_new if part.evidence and part.evidence.recipe else 1.0
-
-
-def _recorded_classes(evidence: Evidence, ids: Tensor) -> Tensor:
-    if not len(evidence.image_ids):
-        return torch.full_like(ids, UNKNOWN_CLASS)
-    places = torch.searchsorted(evidence.image_ids, ids).clamp(max=len(evidence.image_ids) - 1)
-    return evidence.image_classes[places].where(evidence.image_ids[places] == ids, UNKNOWN_CLASS)
-
-
-def _have_moved(evidence: Evidence, images: _Images) -> Tensor:
-    recorded = _recorded_classes(evidence, images.ids)
-    return (recorded != UNKNOWN_CLASS) & (recorded != images.labels)
-
-
-def _with_images(evidence: Evidence, images: _Images) -> Evidence:
-    """Without the other counted images: moved ones are taken out, and they and the new ones put in."""
-    recorded, is_counted = _recorded_classes(evidence, images.ids), torch.isin(images.ids, evidence.image_ids)
-    if unknown := int((is_counted & (recorded == UNKNOWN_CLASS)).sum()):
+    after = model.adapter
+    counts = dict(zip((name.identity for name in after.views[view].names), after.counts(view).tolist(), strict=True))
+    emptied = [
+        name.label for name, n in zip(known.names, before.counts(view), strict=True) if n and not counts[name.identity]
+    ]
+    if emptied:
         warnings.warn(
-            f"{counted(unknown, 'image')} of a format-1 adapter keep the label that they were counted under. "
-            "To correct labels, give every image that it has counted.",
-            stacklevel=2,
+            f"No image is left in {some(emptied)}. Take a class out, or rename it, with `peft-empl edit`.", stacklevel=2
         )
-    moved = _have_moved(evidence, images)
-    if not (incoming := images.select(moved | ~is_counted)).rows.numel():
-        return evidence
-    statistics, layers, size = evidence.statistics, evidence.layers, evidence.pooled_size
-    classes, blocks = len(statistics.counts), layers.block_sizes(size)
-    if moved.any():
-        outgoing = replace(images, labels=recorded).select(moved)
-        statistics = subtract(statistics, outgoing.measure(layers, size, classes), blocks)
-    statistics = merge([statistics, incoming.measure(layers, size, classes)], [torch.arange(classes)] * 2, classes)
-    stays = ~torch.isin(evidence.image_ids, incoming.ids)
-    ids, order = torch.cat([evidence.image_ids[stays], incoming.ids]).sort()
-    labels = torch.cat([evidence.image_classes[stays], incoming.labels])[order]
-    return replace(evidence, statistics=truncate(statistics, blocks), image_ids=ids, image_classes=labels)
+    added = int((~torch.isin(batch.ids, counted_ids)).sum())
+    return Outcome(added, changed, len(data) - added - changed)
 
 
-def _emptied(before: Tensor, after: Tensor) -> list[int]:
-    return ((before > 0) & (after[: len(before)] == 0)).nonzero()[:, 0].tolist()
+def fit_label_threshold(model: AdaptedModel, data: FeatureSet) -> None:
+    """For tags by the prompt alone: the logit with the best F1 on the training images."""
+    if data.multi_label and data.labels.any():
+        sample = data.select(some_rows(len(data), THRESHOLD_IMAGES))
+        logits = model.logits(sample.features, data.classes, prompt_only=True)
+        model.store(replace(model.adapter, label_threshold=best_threshold(logits, sample.labels)))

@@ -1,4 +1,4 @@
-"""A part: what one original adapter has learned of its classes. A composite lists all that went into it."""
+"""A part: what was learned of some classes in one go. A composite lists all the parts that went into it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,75 +7,88 @@ import torch
 from torch import Tensor
 
 from ..backbones.layers import POOLED, Layers
-from ..heads.recipe import Recipe
-from ..heads.statistics import ClassStatistics, merge
+from ..heads.statistics import ClassStatistics
+from ..heads.tags import TagStatistics
+from ..heads.tasks import task_of
+from ..heads.weights import ClassWeights, TagWeights
+from ..prompts.context import Context
 from ..prompts.names import ClassList, ClassName
-
-UNKNOWN_CLASS = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence:
+class CountedImages:
     """What is kept of a part's images."""
 
-    statistics: ClassStatistics  # a row for each class of the part
+    statistics: ClassStatistics | TagStatistics  # a row for each class of the part
     layers: Layers
-    #: None for statistics from format 1, whose weights follow from the counts.
-    recipe: Recipe | None
-    #: Sorted hashes, so that no image is counted twice, and each image's class, which format 1 did not record.
-    image_ids: Tensor
-    image_classes: Tensor
+    head_weights: ClassWeights | TagWeights
+    #: Sorted hashes, so that no image is counted twice, and each image's class or its row of tags.
+    ids: Tensor
+    labels: Tensor
     #: The vision tower's answer to a fixed input, by which a changed tower is noticed.
     response: tuple[float, ...]
-    #: Soft labels of unlabelled images. Their counts are fractions, and they have no ids.
-    pool: bool = False
+    #: For a pool of unlabelled images, which has no ids: a digest of what its pseudo-labels were made from.
+    pseudo_labels_from: str | None = None
+    #: Another part holds all these images, so here they do not count.
+    redundant: bool = False
 
     @property
     def pooled_size(self) -> int:
         return self.statistics.size - self.layers.size
 
-    def pooled(self) -> "Evidence":
-        return replace(self, statistics=self.statistics.first(self.pooled_size), layers=POOLED)
+    @property
+    def block_sizes(self) -> list[int]:
+        return self.layers.block_sizes(self.pooled_size)
+
+    def limited_to(self, layers: Layers) -> "CountedImages":
+        """Without the earlier layers, unless `layers` has them too."""
+        return self if layers.size else replace(self, statistics=self.statistics.first(self.pooled_size), layers=POOLED)
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """The place of each of these counted images."""
+        return torch.searchsorted(self.ids, ids)
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
+    #: None until it goes into a composite.
     name: str | None
-    weight: float
     view: str
     classes: tuple[ClassName, ...] = ()
-    #: None for a bare prompt.
-    evidence: Evidence | None = None
+    #: None for what was added with no gradient step, and then the weight is 0.
+    context: Context | None = None
+    weight: float = 0.0
+    images: CountedImages | None = None
+    #: The column that its labels were read from.
+    label_column: str | None = None
 
     @property
     def is_pool(self) -> bool:
-        return self.evidence is not None and self.evidence.pool
+        return self.images is not None and self.images.pseudo_labels_from is not None
+
+    @property
+    def is_bare_prompt(self) -> bool:
+        """Whether all that it has learned is in its context."""
+        return self.images is None and self.context is not None and not self.context.is_untrained
 
     @property
     def counts(self) -> Tensor:
-        return torch.zeros(len(self.classes)).double() if self.evidence is None else self.evidence.statistics.counts
+        return torch.zeros(len(self.classes)).double() if self.images is None else self.images.statistics.counts
 
     def with_classes(self, names: Sequence[ClassName]) -> tuple["Part", Tensor]:
         """The part with these classes too, and the index of each in it."""
         known = ClassList(self.classes)
         classes = ClassList([*self.classes, *(name for name in names if known.index(name) is None)])
         indices = torch.tensor([classes.index(name) for name in names], dtype=torch.long)
+        if len(classes.names) == len(self.classes):
+            return self, indices
         return self.regrouped(classes.names, torch.arange(len(self.classes))), indices
 
     def regrouped(self, classes: Sequence[ClassName], places: Tensor) -> "Part":
-        """Each present class moves to its place among `classes`. Those with the same place merge."""
-        if (evidence := self.evidence) is not None:
-            image_classes = torch.cat([places, torch.tensor([UNKNOWN_CLASS])])[evidence.image_classes]
-            statistics = merge([evidence.statistics], [places], len(classes))
-            evidence = replace(evidence, statistics=statistics, image_classes=image_classes)
-        return replace(self, classes=tuple(classes), evidence=evidence)
-
-
-def one_class_for_equal_tokens(parts: Sequence[Part]) -> list[Part]:
-    """Format 1 knew a class by its tokens alone."""
-    texts: dict[tuple[str, tuple[int, ...]], str] = {}
-
-    def respelled(name: ClassName, view: str) -> ClassName:
-        return replace(name, text=texts.setdefault((view, name.token_ids), name.text))
-
-    return [replace(part, classes=tuple(respelled(name, part.view) for name in part.classes)) for part in parts]
+        """Each present class moves to its place among `classes`. Those with the same place merge; −1 drops one."""
+        if (images := self.images) is not None:
+            statistics, labels, stay = task_of(images.labels).regrouped(
+                images.statistics, images.labels, places, len(classes)
+            )
+            images = replace(images, statistics=statistics, ids=images.ids[stay], labels=labels)
+        return replace(self, classes=tuple(classes), images=images if classes else None)

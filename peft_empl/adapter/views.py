@@ -6,52 +6,52 @@ from collections.abc import Sequence
 
 from ..prompts.names import ClassName
 from ..settings import MAX_CLASSES, fill_template, template_fields
-from .state import AdapterState
+from .adapter import Adapter
 
 
-def view_of(state: AdapterState, names: Sequence[ClassName]) -> str | None:
+def view_of(adapter: Adapter, names: Sequence[ClassName]) -> str | None:
     """The view that knows most of the names, or None where all the parts share one context."""
-    if not state.separate_views:
+    if not adapter.separate_views:
         return None
-    known = {view: len(set(classes.find(names)) - {None}) for view, classes in state.views.items()}
+    known = {view: len(set(classes.find(names)) - {None}) for view, classes in adapter.views.items()}
     best = max(sorted(known), key=known.__getitem__)
     return best if known[best] else None
 
 
-def pair_name(state: AdapterState, labels: dict[str, str]) -> str:
+def pair_name(adapter: Adapter, labels: dict[str, str]) -> str:
     """The name of a product's class, from its label in each view."""
-    template = _template(state)
-    return " ".join(labels[view] for view in state.views) if template is None else fill_template(template, labels)
+    template = _template(adapter)
+    return " ".join(labels[view] for view in adapter.views) if template is None else fill_template(template, labels)
 
 
-def pairs_of(state: AdapterState) -> dict[str, tuple[int, ...]]:
+def pairs_of(adapter: Adapter) -> dict[str, tuple[int, ...]]:
     """Every class of a product by its name, with its index in each view."""
-    views = {view: [name.label for name in classes.names] for view, classes in state.views.items()}
+    views = {view: [name.label for name in classes.names] for view, classes in adapter.views.items()}
     if math.prod(map(len, views.values())) > MAX_CLASSES:
         raise ValueError(f"The views have over {MAX_CLASSES:,} combinations; name the classes or a view.")
     return {
-        pair_name(state, {view: views[view][index] for view, index in zip(views, pair, strict=True)}): pair
+        pair_name(adapter, {view: views[view][index] for view, index in zip(views, pair, strict=True)}): pair
         for pair in itertools.product(*(range(len(labels)) for labels in views.values()))
     }
 
 
-def split_pairs(state: AdapterState, names: Sequence[ClassName]) -> list[tuple[int, ...]] | None:
+def split_pairs(adapter: Adapter, names: Sequence[ClassName]) -> list[tuple[int, ...]] | None:
     """For each name, its class in each view. None unless every name holds a class of every view."""
-    views = list(state.views.values())
-    if not state.separate_views or len(views) < 2:
+    views = list(adapter.views.values())
+    if not adapter.separate_views or len(views) < 2:
         return None
-    exact = pairs_of(state) if math.prod(len(classes.names) for classes in views) <= MAX_CLASSES else {}
+    exact = pairs_of(adapter) if math.prod(len(classes.names) for classes in views) <= MAX_CLASSES else {}
     if all(name.label in exact for name in names):
         return [exact[name.label] for name in names]
     if any(name.token_ids in classes.by_tokens for name in names for classes in views):
         return None
-    pairs = [exact.get(name.label) or _classes_within(state, name.token_ids) for name in names]
+    pairs = [exact.get(name.label) or _classes_within(adapter, name.token_ids) for name in names]
     return pairs if all(pairs) else None
 
 
-def _classes_within(state: AdapterState, tokens: tuple[int, ...]) -> tuple[int, ...]:
+def _classes_within(adapter: Adapter, tokens: tuple[int, ...]) -> tuple[int, ...]:
     """Longer classes first, so "navy blue" before "blue". Views that share a name take it in the pair's order."""
-    views = {view: state.views[view].by_tokens for view in template_fields(_template(state) or "") or state.views}
+    views = {view: adapter.views[view].by_tokens for view in template_fields(_template(adapter) or "") or adapter.views}
     spans, taken = [], set[int]()
     for length in range(len(tokens), 0, -1):
         for start in range(len(tokens) - length + 1):
@@ -63,10 +63,10 @@ def _classes_within(state: AdapterState, tokens: tuple[int, ...]) -> tuple[int, 
     for _, words in sorted(spans, key=lambda span: span[0]):
         if open_views := [view for view in views if view not in found and words in views[view]]:
             found[open_views[0]] = views[open_views[0]][words][0]
-    return tuple(found[view] for view in state.views) if len(found) == len(views) else ()
+    return tuple(found[view] for view in adapter.views) if len(found) == len(views) else ()
 
 
-def _template(state: AdapterState) -> str | None:
+def _template(adapter: Adapter) -> str | None:
     """A part's template may name views that this adapter lacks."""
-    template = state.settings.pair_template
-    return template if template and set(template_fields(template)) == set(state.views) else None
+    template = adapter.settings.pair_template
+    return template if template and set(template_fields(template)) == set(adapter.views) else None

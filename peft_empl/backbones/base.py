@@ -50,6 +50,10 @@ class Backbone(ABC):
         """From the pooled state after the final norm to the space shared with images."""
 
     @abstractmethod
+    def pooler_output(self, pooled: Tensor) -> Tensor:
+        """From the pooled state after the final norm to the text model's `pooler_output`."""
+
+    @abstractmethod
     def features_of_pooler_output(self, pooler_output: Tensor) -> Tensor:
         """From the text model's `pooler_output` to the space shared with images."""
 
@@ -92,7 +96,7 @@ class Backbone(ABC):
             type(getattr(layer, "self_attn", None)) is self.attention_class for layer in self.text_model.encoder.layers
         )
 
-    def room(self, special: SpecialTokens) -> int:
+    def max_text_tokens(self, special: SpecialTokens) -> int:
         """How many tokens fit between the start and the end token."""
         return self.max_length - 1 - (special.start is not None)
 

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,11 @@ from .tower import ImageTower, attend_once
 
 # The configs of OpenAI's checkpoints give 2 as the end token. Their real start and end tokens close the vocabulary.
 LEGACY_END_TOKEN = 2
+
+
+@dataclass
+class ClipTrainingOutput(CLIPOutput):
+    loss_terms: dict[str, Tensor] | None = None
 
 
 class ClipTower(ImageTower):
@@ -33,7 +39,7 @@ class ClipTower(ImageTower):
 
 class ClipBackbone(Backbone):
     model_types = ("clip", "clip_text_model")
-    output_class = CLIPOutput
+    output_class = ClipTrainingOutput
     attention_class = CLIPAttention
     tower_class = ClipTower
     causal = True
@@ -51,6 +57,9 @@ class ClipBackbone(Backbone):
     def project(self, pooled: Tensor) -> Tensor:
         # A bare CLIPTextModel has no projection.
         return self.model.text_projection(pooled) if hasattr(self.model, "text_projection") else pooled
+
+    def pooler_output(self, pooled: Tensor) -> Tensor:
+        return pooled
 
     def features_of_pooler_output(self, pooler_output: Tensor) -> Tensor:
         return self.project(pooler_output)

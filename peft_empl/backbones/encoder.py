@@ -1,7 +1,8 @@
 """The text tower, computed with no wasted work. Features and gradients equal the stock model's.
 
 The tower is cut in two before its last layer. Only the pooled position matters after that point, so the last layer
-runs on that position alone, and the Langevin chain can run it again and again at little cost.
+runs on that position alone, and the Langevin chain can run it again and again at little cost. Deep context cuts it
+earlier, and runs several layers so.
 
 The tower's own linear layers and norms are called, so an adapter on them, such as LoRA, counts. Attention is computed
 here; a tower with any other kind runs its stock `forward` instead.
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..numerics import precise, unit
 from .base import Backbone, SpecialTokens, TokenIds
 
 Embed = Callable[[Tensor], Tensor]
@@ -36,10 +38,19 @@ class TextState(NamedTuple):
     visible: Tensor  # (texts, length): the other positions that the pooled one attends to
 
 
+class KeptPass(NamedTuple):
+    """What the pooled position reads in the last few layers of a stock pass."""
+
+    hidden: Tensor  # (texts, width): its own state on entering the first of them
+    keys: Tensor  # (texts, layers, heads, length, head width)
+    values: Tensor
+    visible: Tensor  # (texts, length): the positions that it attends to, itself among them
+
+
 def embed(table: Embed, context: Tensor, ids: Tensor) -> Tensor:
     """The token table, extended below zero: id −1−i stands for the i-th context token."""
     words = table(ids.clamp(min=0))
-    learned = torch.nn.functional.embedding((-1 - ids).clamp(min=0), context.flatten(0, 1))
+    learned = torch.nn.functional.embedding((-1 - ids).clamp(min=0), context.flatten(0, -2))
     return torch.where(ids[..., None] < 0, learned.to(words.dtype), words)
 
 
@@ -57,13 +68,17 @@ def encode(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> Ten
 @torch.no_grad()
 def frozen_features(backbone: Backbone, texts: Sequence[TokenIds], special: SpecialTokens) -> Tensor:
     """The base model's own unit features, (texts, size), whatever prompt adapter is on it."""
-    ids, pooled = backbone.frame([text[: backbone.room(special)] for text in texts], special)
+    ids, pooled = backbone.frame([text[: backbone.max_text_tokens(special)] for text in texts], special)
     features = encode(backbone, ids, pooled, backbone.token_table)
-    return torch.nn.functional.normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
+    return unit(features)
 
 
 def encode_state(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> TextState:
     return TextState(*_in_chunks(partial(_early_layers, backbone, embed=embed), backbone, ids, pooled))
+
+
+def kept_pass(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed, depth: int) -> KeptPass:
+    return KeptPass(*_in_chunks(partial(_kept_pass, backbone, embed=embed, depth=depth), backbone, ids, pooled))
 
 
 def last_layer(backbone: Backbone, state: TextState) -> Tensor:
@@ -87,35 +102,36 @@ def last_layer(backbone: Backbone, state: TextState) -> Tensor:
 
 
 def _early_layers(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> TextState:
-    *layers, last = backbone.text_model.encoder.layers
-    length = ids.shape[1]
-    packing = _SharedPrefixes(ids, pooled) if backbone.causal and backbone.has_plain_attention else _AllPositions(ids)
-    positions = torch.arange(length, device=ids.device).expand_as(ids)
+    hidden, keys, values, visible = _kept_pass(backbone, ids, pooled, embed, depth=1)
+    return TextState(hidden, keys[:, 0], values[:, 0], visible.scatter(1, pooled[:, None], False))
 
+
+def _kept_pass(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed, depth: int) -> KeptPass:
+    layers = list(backbone.text_model.encoder.layers)
+    packing = _SharedPrefixes(ids, pooled) if backbone.causal and backbone.has_plain_attention else _AllPositions(ids)
+    positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     if backbone.has_plain_attention:
         hidden = embed(packing.pack(ids)) + backbone.text_model.embeddings.position_embedding(packing.pack(positions))
     else:
-        hidden, layers = packing.pack(_stock_tower(backbone, ids, embed)[0]), []
-    for layer in layers:
-        attention, normed = layer.self_attn, layer.layer_norm1(hidden)
-        query, key, value = (
-            project(normed).unflatten(-1, (attention.num_heads, -1))
-            for project in (attention.q_proj, attention.k_proj, attention.v_proj)
-        )
-        hidden = hidden + attention.out_proj(packing.attend(query * attention.scale, key, value).flatten(1))
-        hidden = hidden + layer.mlp(layer.layer_norm2(hidden))
+        hidden, layers = packing.pack(_stock_tower(backbone, ids, embed)[0]), layers[-1:]
 
-    attention, normed = last.self_attn, last.layer_norm1(hidden)
-    precise = torch.promote_types(hidden.dtype, torch.float32)
-    keys, values = (
-        packing.unpack(project(normed)).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
-        for project in (attention.k_proj, attention.v_proj)
-    )
-    return TextState(
-        hidden=packing.unpack(hidden)[positions == pooled[:, None]].to(precise),
-        keys=keys.to(precise).contiguous(),
-        values=values.to(precise).contiguous(),
-        visible=positions < pooled[:, None],
+    keys, values = [], []
+    for remaining, layer in zip(range(len(layers), 0, -1), layers, strict=True):
+        attention, normed = layer.self_attn, layer.layer_norm1(hidden)
+        key, value = (
+            project(normed).unflatten(-1, (attention.num_heads, -1)) for project in (attention.k_proj, attention.v_proj)
+        )
+        if remaining == depth:
+            entering = packing.unpack(hidden)[positions == pooled[:, None]]
+        if remaining <= depth:
+            keys.append(packing.unpack(key).transpose(1, 2))
+            values.append(packing.unpack(value).transpose(1, 2))
+        if remaining > 1:
+            query = attention.q_proj(normed).unflatten(-1, (attention.num_heads, -1))
+            hidden = hidden + attention.out_proj(packing.attend(query * attention.scale, key, value).flatten(1))
+            hidden = hidden + layer.mlp(layer.layer_norm2(hidden))
+    return KeptPass(
+        precise(entering), precise(torch.stack(keys, 1)), precise(torch.stack(values, 1)), positions <= pooled[:, None]
     )
 
 

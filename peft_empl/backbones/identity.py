@@ -18,6 +18,8 @@ PROBE_TOLERANCE = 0.03
 RESPONSE_SIZE = 64
 # Half precision keeps the cosine between responses above 0.999.
 RESPONSE_COSINE = 0.995
+#: Keys of a config that no feature depends on.
+NO_EFFECT = ("_", "transformers_version", "architectures", "dtype", "output_", "return_dict")
 
 
 @torch.no_grad()
@@ -48,36 +50,48 @@ def response(backbone: Backbone) -> tuple[float, ...]:
     return tuple(round(number, 4) for number in (feature / feature.norm()).tolist())
 
 
-def kept_response(backbone: Backbone, files: str) -> tuple[float, ...]:
-    """Of a tower that is as these files have it. Measuring it anew would double the cost of one image."""
-    disk = TensorCache("responses")
-    if (kept := disk.get(files)) is None:
-        disk.put(files, kept := torch.tensor(response(backbone)))
-    return tuple(round(number, 4) for number in kept.tolist())
+def cached_response(backbone: Backbone) -> tuple[float, ...]:
+    """Measuring it anew would double the cost of one image."""
+    disk, key = TensorCache("responses"), fingerprint(backbone.vision_modules())
+    if (cached := disk.get(key)) is None:
+        disk.put(key, cached := torch.tensor(response(backbone)))
+    return tuple(round(number, 4) for number in cached.tolist())
 
 
 def responses_agree(first: Sequence[float], second: Sequence[float]) -> bool:
     return len(first) == len(second) and sum(a * b for a, b in zip(first, second, strict=True)) >= RESPONSE_COSINE
 
 
-def files_stamp(model: Any, revision: str | None) -> str | None:
-    """Stands for the weights of a model as it was loaded by name, without reading them. None if it has no files."""
+def fingerprint(modules: Iterable[nn.Module]) -> str:
+    """The key of a tower in every cache. It changes with any weight, its config, and any switch of a PEFT adapter."""
+    pieces: list[Tensor | str] = []
+    for module in modules:
+        config = own.to_dict() if (own := getattr(module, "config", None)) else {}
+        settings = sorted((name, str(value)) for name, value in config.items() if not name.startswith(NO_EFFECT))
+        pieces += [*module.state_dict().values(), str(settings), _adapter_switches(module)]
+    return digest(pieces)
+
+
+def text_fingerprint_by_files(backbone: Backbone, revision: str | None, checked_for: str) -> str | None:
+    """Of a model that was just loaded by name. It is noted under its files, for a load without the text layers.
+
+    `checked_for` is part of the note's key, so that a note also shows which check the tower passed.
+    """
+    model, notes = backbone.model, TensorCache("responses")
     try:
         revision = commit_of(model) or revision
         folder = Path(cached_file(model.name_or_path, "config.json", revision=revision, local_files_only=True)).parent
         files = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
-        found = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
-        return digest([(folder / "config.json").read_bytes(), str((found, model.dtype))]) if found else None
+        stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
+        key = digest([(folder / "config.json").read_bytes(), str((stamps, model.dtype)), checked_for])
     except OSError:
         return None
-
-
-def fingerprint(modules: Iterable[nn.Module]) -> str:
-    """Changes with any weight, and with any switch of a PEFT adapter inside the modules."""
-    pieces: list[Tensor | str] = []
-    for module in modules:
-        pieces += [*module.state_dict().values(), _adapter_switches(module)]
-    return digest(pieces)
+    if files and (noted := notes.get(key)) is not None:
+        return bytes(noted.int().tolist()).hex()
+    if not backbone.text_model.encoder.layers:
+        return None
+    notes.put(key, torch.tensor(list(bytes.fromhex(found := fingerprint(backbone.text_modules())))))
+    return found
 
 
 def revision_stamp(modules: Iterable[nn.Module]) -> tuple[object, ...]:

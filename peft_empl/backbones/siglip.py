@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,6 +10,11 @@ from .tower import ImageTower, attend_once
 
 # Its config gives a padding token that its tokenizer does not use.
 SIGLIP_2_VOCABULARY = 256_000
+
+
+@dataclass
+class SiglipTrainingOutput(SiglipOutput):
+    loss_terms: dict[str, Tensor] | None = None
 
 
 class SiglipTower(ImageTower):
@@ -26,7 +32,7 @@ class SiglipBackbone(Backbone):
     """SigLIP, and the fixed-resolution checkpoints of SigLIP 2. The text tower must see every position, unmasked."""
 
     model_types = ("siglip", "siglip_text_model")
-    output_class = SiglipOutput
+    output_class = SiglipTrainingOutput
     attention_class = SiglipAttention
     tower_class = SiglipTower
     causal = False
@@ -42,6 +48,9 @@ class SiglipBackbone(Backbone):
 
     def project(self, pooled: Tensor) -> Tensor:
         return self.text_model.head(pooled)
+
+    def pooler_output(self, pooled: Tensor) -> Tensor:
+        return self.project(pooled)
 
     def features_of_pooler_output(self, pooler_output: Tensor) -> Tensor:
         return pooler_output

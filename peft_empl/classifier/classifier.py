@@ -1,107 +1,107 @@
-import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..adapter.card import Card
-from ..adapter.model import Adapter
-from ..adapter.naming import class_names
-from ..adapter.prediction import Scoring, has_pooled_only, zero_shot_head
-from ..adapter.starting import new_adapter
-from ..adapter.state import Origin
-from ..adapter.views import pairs_of
+from ..adapter.adapter import Adapter
+from ..adapter.card import Result
+from ..adapter.model import AdaptedModel, Classes, Scoring
+from ..adapter.opening import AnyAdapter, adapter_unless_base_model, load_base_of, zero_shot_model
 from ..backbones import backbone_of
 from ..backbones.engines import Engine, choose_engine
-from ..backbones.identity import files_stamp, revision_stamp
+from ..backbones.identity import revision_stamp
 from ..backbones.loading import load_base_model
 from ..data.features import ImageEncoder
 from ..data.images import is_one_image
-from ..heads.head import Head, ProductHead
 from ..numerics import unit
-from ..settings import Settings
-from ..tuner.live import snapshot
-from ..tuner.saved import SavedAdapter, load_unless_base_model
-from .remembered import RememberedHeads
-from .sorting import UNSURE
+from ..tuner.live import attach
+from .answers import answers_of
 
 #: A path, a folder, a PIL image, a file's bytes, an open file, an array or tensor of pixels, or any iterable of those.
 Images = Any
-
-ROWS_AT_ONCE = 4096
 
 
 class PromptClassifier:
     """Classifies images with an adapted model, or zero-shot with a base model.
 
-    classifier = PromptClassifier.from_pretrained("user/adapter")
-    classifier.predict("cat.jpg")
-    classifier("cat.jpg", classes=["cat", "lynx"], top_k=1)
+        classifier = PromptClassifier.from_pretrained("user/adapter")
+        classifier.predict("cat.jpg")
+        classifier("cat.jpg", classes=["cat", "lynx"], top_k=1)
+
+    A pickle of it is for passing it to another process. To keep it, use `save_pretrained`.
+
+    Args:
+        model: A CLIP or SigLIP model with both towers, adapted or bare.
+        processor: Its processor, as from `AutoProcessor`.
     """
 
     def __init__(self, model: Any, processor: Any) -> None:
-        self.model = model
-        self.processor = processor
-        self.card = Card()
-        self._backbone = backbone_of(model)
+        self.model, self.processor, self._backbone = model, processor, backbone_of(model)
         if not self._backbone.is_dual:
             raise ValueError("Classifying images needs a model with both towers, not a text model alone.")
-        self._heads = RememberedHeads()
-        self._untrained: Adapter | None = None
-        self._stock_weights: object = None
+        self._zero_shot: AdaptedModel | None = None
+        self._results: Sequence[Result] = ()
         self._engine: Engine | None = None
-        self._asked: tuple[Any, str | None] = (None, None)
+        self._loaded: tuple[object, Any, str | None] = (None, None, None)
 
     @classmethod
     def from_pretrained(
         cls,
-        adapter: str | os.PathLike[str] | SavedAdapter,
+        adapter: AnyAdapter,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         revision: str | None = None,
         base_model: str | os.PathLike[str] | None = None,
         backend: str | None = None,
     ) -> "PromptClassifier":
-        """Open an adapter's folder or Hub id, on the base model that it names or on a copy at `base_model`.
+        """Open an adapter on the base model that it names.
 
-        A base model's own folder or id gives a zero-shot classifier. With no `dtype`, images are encoded in the
-        fastest one that is safe on this device.
+        Args:
+            adapter: A folder, a Hub id, `ID@REVISION`, or a result of `compose`, `add` or `edit`. A base model's own
+                folder or id gives a zero-shot classifier.
+            device: Where the model runs. None: a GPU if there is one.
+            dtype: The precision; "float32" is exact. None: images are encoded in the fastest that is safe here.
+            revision: The branch, tag or commit of a Hub id.
+            base_model: A copy of the adapter's base model, if it has moved.
+            backend: What runs the image tower: "torch" or "openvino".
         """
-        if saved := adapter if isinstance(adapter, SavedAdapter) else load_unless_base_model(adapter, revision):
-            return cls.of_saved(saved, device, dtype, base_model, backend)
+        if found := adapter_unless_base_model(adapter, revision):
+            base, processor = load_base_of(found, base_model, device, dtype)
+            return of_loaded(attach(found, base), processor, dtype or found.default_dtype, backend, found.results, cls)
         if base_model:
             raise ValueError(f"{str(adapter)!r} is a base model itself, so `base_model` has no use.")
-        name, _, branch = (str(adapter), "", "") if os.path.isdir(str(adapter)) else str(adapter).partition("@")
-        classifier = cls(*load_base_model(name, device, dtype, branch or revision))
-        classifier._untrained = classifier._new_adapter(branch or revision)
-        classifier.opened_by_name(dtype, backend, branch or revision)
-        return classifier
+        return of_loaded(*load_base_model(os.fspath(adapter), device, dtype, revision), dtype, backend, (), cls)
 
     @property
     def views(self) -> dict[str, list[str]]:
-        """The classes of each view. Only a product of adapters has more than one."""
-        return {view: [name.label for name in classes.names] for view, classes in self.adapter.state.views.items()}
+        """The classes of each view. Only a product has more than one."""
+        return {view: self._adapted.labels(view) for view in self._adapted.adapter.views}
 
     @property
     def classes(self) -> list[str]:
         """The adapter's classes as they were typed; for a product of views, every pair."""
-        first, *others = self.views.values()
-        return list(pairs_of(self.adapter.state)) if others else first
+        return self._adapted.labels()
 
     @property
     def multi_label(self) -> bool:
-        return self.adapter.state.multi_label
+        """Whether an image gets any number of tags, and not one class."""
+        return self._adapted.adapter.multi_label
 
-    def __call__(
-        self, images: Images, classes: Sequence[str] | None = None, top_k: int | None = None, **options: Any
-    ) -> Any:
-        """For one image a list of `{"label": ..., "score": ...}`, best first, and for many a list of those."""
+    def __call__(self, images: Images, classes: Classes | None = None, top_k: int | None = None, **options: Any) -> Any:
+        """For one image a list of `{"label": ..., "score": ...}`, best first, and for many a list of those.
+
+        Args:
+            images: As for `predict`.
+            classes: As for `predict`.
+            top_k: How many classes to list. None: all.
+            options: `prompt_only`, `samples` and `view`, as for `predict`.
+        """
         if top_k is not None and top_k < 1:
             raise ValueError(f"`top_k` must be 1 or more, not {top_k}.")
-        names = self.names(classes, options.get("view"))
-        probabilities = self.predict_proba(images, names, **options).view(-1, len(names))
+        names, probabilities = self._probabilities(images, classes, Scoring(**options))
         scores, order = (one[:, :top_k].tolist() for one in probabilities.sort(descending=True, stable=True))
         answers = [
             [{"label": names[index], "score": score} for index, score in zip(*row, strict=True)]
@@ -112,154 +112,157 @@ class PromptClassifier:
     def predict(
         self,
         images: Images,
-        classes: Sequence[str] | None = None,
+        classes: Classes | None = None,
         *,
         prompt_only: bool = False,
         samples: int | None = None,
         allow_none: bool = False,
         view: str | None = None,
     ) -> Any:
-        """The class of one image, or a list for many. A multi-label adapter gives each image a list of classes.
+        """The class of one image, or a list for many. A multi-label adapter gives each image a list of tags.
 
-        With `allow_none`, an image that is unlike all the trained classes gets None.
+        Args:
+            images: A path, a folder, a PIL image, a file's bytes, an open file, pixels, or any iterable of those.
+            classes: Any names to choose among, or a mapping from each label to the text or texts that the model
+                reads for it. None: the adapter's own.
+            prompt_only: Ignore the class statistics.
+            samples: EMPL's sampled prediction, with so many prompts.
+            allow_none: Answer None for an image that is unlike all the trained classes.
+            view: Of a product: choose among this view's classes alone.
         """
-        head, key = self.head(classes, Scoring(prompt_only, samples, view)), "labels" if self.multi_label else "label"
-        answers = [
-            answer[key]
-            for features in self.encoder.encode(images)
-            for answer in self.answers(head, features, allow_none, top_k=1)
-        ]
+        model = self._adapted
+        head, key = model.head_for(classes, Scoring(prompt_only, samples, view)), model.adapter.task.answer_key
+        batches = (answers_of(model, head, features, allow_none, top_k=1) for features in self._encoder.encode(images))
+        answers = [answer[key] for batch in batches for answer in batch]
         return answers[0] if is_one_image(images) else answers
 
     def predict_proba(
         self,
         images: Images,
-        classes: Sequence[str] | None = None,
+        classes: Classes | None = None,
         *,
         prompt_only: bool = False,
         samples: int | None = None,
         view: str | None = None,
     ) -> Tensor:
-        """(classes,) for one image, (images, classes) for many. `samples` turns on EMPL's sampled prediction."""
-        head = self.head(classes, Scoring(prompt_only, samples, view))
-        rows = [head.probabilities(self._run(head, features)) for features in self.encoder.encode(images)]
-        probabilities = torch.cat(rows) if rows else torch.empty(0, len(head.names))
+        """Probabilities: (classes,) for one image, and (images, classes) for many.
+
+        Args:
+            images: As for `predict`.
+            classes: As for `predict`.
+            prompt_only: Ignore the class statistics.
+            samples: EMPL's sampled prediction, with so many prompts.
+            view: Of a product: choose among this view's classes alone.
+        """
+        probabilities = self._probabilities(images, classes, Scoring(prompt_only, samples, view))[1]
         return probabilities[0] if is_one_image(images) else probabilities
 
     def embed(self, images: Images) -> Tensor:
-        """The base model's unit features: (size,) for one image, (images, size) for many."""
+        """The base model's unit features: (size,) for one image, and (images, size) for many.
+
+        Args:
+            images: As for `predict`.
+        """
         size = self._backbone.feature_size
-        features = unit(torch.cat([torch.empty(0, size), *(batch[:, :size] for batch in self.encoder.encode(images))]))
+        features = unit(torch.cat([torch.empty(0, size), *(batch[:, :size] for batch in self._encoder.encode(images))]))
         return features[0] if is_one_image(images) else features
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
-        self.saved().save_pretrained(save_directory)
+    def embed_text(self, texts: str | Classes) -> Tensor:
+        """Unit features under the adapter's prompt: (size,) for one text, and (texts, size) for many.
 
-    def push_to_hub(self, repo_id: str, *options: Any, **named_options: Any) -> Any:
-        """Takes `private`, `token`, `commit_message` and `revision`."""
-        return self.saved().push_to_hub(repo_id, *options, **named_options)
-
-    # The rest serves the package's other modules.
-
-    @classmethod
-    def of_saved(
-        cls,
-        saved: SavedAdapter,
-        device: Any,
-        dtype: Any,
-        base_model: Any,
-        backend: str | None,
-        text_layers: bool = True,
-    ) -> "PromptClassifier":
-        model, processor = saved.load_base_model(base_model, device, dtype, text_layers)
-        classifier = cls(saved.attach_to(model), processor)
-        classifier.card = saved.card
-        classifier.opened_by_name(saved.dtype_for(dtype), backend, None if base_model else saved.config.revision)
-        return classifier
-
-    @property
-    def adapter(self) -> Adapter:
-        """The model's active adapter, or else an untrained one, which is zero-shot."""
-        if (adapter := getattr(self._backbone.token_embedding, "active", None)) is None:
-            adapter = self._untrained = self._untrained or self._new_adapter()
-        adapter.use_tokenizer(self.processor.tokenizer)
-        return adapter
-
-    @property
-    def encoder(self) -> ImageEncoder:
-        return ImageEncoder(self._backbone, self.processor.image_processor, self.adapter.layers, self._engine)
-
-    def saved(self) -> SavedAdapter:
-        return SavedAdapter.of(snapshot(self.adapter), self.card)
-
-    def names(self, classes: Sequence[str] | None, view: str | None = None) -> list[str]:
-        if isinstance(classes, str):
-            raise TypeError(f"`classes` must be a list of names, not the one string {classes!r}.")
-        if classes is None:
-            classes = self.classes if view is None else self.views[self.adapter.state.parts_of(view)[0].view]
-        if not (names := list(classes)):
-            raise ValueError("There are no classes to choose among: pass `classes`.")
-        return names
-
-    def head(self, classes: Sequence[str] | None = None, scoring: Scoring | None = None) -> Head | ProductHead:
-        scoring = scoring or Scoring()
-        return self._heads.get(self.adapter, self.names(classes, scoring.view), scoring)
-
-    def logits(self, features: Tensor, classes: Sequence[str] | None = None, **options: Any) -> Tensor:
-        """(images, classes), from raw image features. The options are those of `Scoring`."""
-        return self._run(
-            self.head(classes, Scoring(**options, pooled_only=has_pooled_only(self.adapter, features))), features
+        Args:
+            texts: A bare name or phrase, or a list of them. The adapter puts its context around each.
+        """
+        model, many = self._adapted, [texts] if isinstance(texts, str) else texts
+        one_each = [{label: many[label]} if isinstance(many, Mapping) else [label] for label in many]
+        names, view = model.described([model.class_names(one)[0] for one in one_each], None)
+        features = (
+            unit(model.tuned_features(names, model.context(view))).cpu()
+            if names
+            else torch.empty(0, self._backbone.feature_size)
         )
+        return features[0] if isinstance(texts, str) else features
 
-    def zero_shot_logits(self, features: Tensor, classes: Sequence[str] | None = None) -> Tensor:
-        return self._run(zero_shot_head(self.adapter, class_names(self.adapter, self.names(classes))), features)
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """Write the adapter and its card as a standard PEFT folder.
 
-    @torch.no_grad()
-    def answers(
+        Args:
+            save_directory: The folder, which is made if need be.
+        """
+        self._snapshot().save_pretrained(save_directory)
+
+    def push_to_hub(
         self,
-        head: Head | ProductHead,
-        features: Tensor,
-        allow_none: bool = False,
-        top_k: int | None = None,
-        min_score: float | None = None,
-    ) -> list[dict[str, Any]]:
-        """For each raw image feature its `label`, its `scores` and, from a multi-label adapter, its `labels`."""
-        logits, answers, multi_label = self._run(head, features), [], self.multi_label
-        for row in head.probabilities(logits):
-            scores, ranked = row.tolist(), row.argsort(descending=True, stable=True).tolist()
-            present = [index for index in ranked if scores[index] >= max(min_score or 0, 0.5)] if multi_label else []
-            shown = range(len(scores)) if top_k is None else ranked[: max(top_k, len(present))]
-            answer: dict[str, Any] = {
-                "label": UNSURE if scores[ranked[0]] < (min_score or 0) else head.names[ranked[0]]
-            }
-            answer |= {"labels": [head.names[index] for index in present]} if multi_label else {}
-            answers.append(answer | {"scores": {head.names[index]: scores[index] for index in shown}})
-        if allow_none and not multi_label:
-            fits_none = head.fits_none(features.to(self._backbone.device), logits.to(self._backbone.device))
-            for answer in itertools.compress(answers, fits_none.tolist()):
-                answer["label"] = None
-        return answers
+        repo_id: str,
+        private: bool | None = None,
+        token: str | None = None,
+        commit_message: str | None = None,
+        revision: str | None = None,
+    ) -> Any:
+        """Upload the adapter and its card in one commit.
 
-    def opened_by_name(self, dtype: Any, backend: str | None, revision: str | None = None) -> None:
-        """The towers are as their files have them, so neither a pickle nor a cache key needs the weights."""
-        self._engine, self._asked = choose_engine(self._backbone, dtype, backend), (dtype, backend)
-        self._stock_weights = self._weights_stamp()
-        if files := files_stamp(self._backbone.model, revision):
-            self.adapter.known_as(files)
+        Args:
+            repo_id: The repository, which is made if need be.
+            private: Whether it is made private.
+            token: The Hub's. None: that of `hf auth login`, or HF_TOKEN.
+            commit_message: The commit's title.
+            revision: The branch, which is made if need be.
+        """
+        return self._snapshot().push_to_hub(repo_id, private, token, commit_message, revision)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._stock_weights == self._weights_stamp():
-            device, (dtype, backend) = "cpu" if self._backbone.device.type == "cpu" else None, self._asked
-            return type(self).from_pretrained, (self.saved(), device, dtype, None, None, backend)
-        return type(self), (self.model, self.processor), {"card": self.card}
+        stamp, dtype, backend = self._loaded
+        if stamp == self._weights_stamp():  # the towers are as their files have them
+            device = "cpu" if self._backbone.device.type == "cpu" else None
+            return _reopened, (type(self), self._snapshot(), device, dtype, backend)
+        return type(self), (self.model, self.processor), {"_results": self._results}
+
+    @property
+    def _adapted(self) -> AdaptedModel:
+        """The model under its active adapter, or else under an untrained one."""
+        if (model := getattr(self._backbone.token_embedding, "active", None)) is None:
+            model = self._zero_shot = self._zero_shot or zero_shot_model(self._backbone, self.processor.tokenizer)
+        model.text.use_tokenizer(self.processor.tokenizer)
+        return model
+
+    @property
+    def _encoder(self) -> ImageEncoder:
+        return ImageEncoder(self._backbone, self.processor.image_processor, self._adapted.layers, self._engine)
+
+    def _snapshot(self) -> Adapter:
+        return replace(self._adapted.snapshot(), results=self._results)
+
+    def _probabilities(self, images: Images, classes: Classes | None, scoring: Scoring) -> tuple[list[str], Tensor]:
+        model = self._adapted
+        head = model.head_for(classes, scoring)
+        rows = [head.probabilities(model.run(head, features)) for features in self._encoder.encode(images)]
+        return head.names, torch.cat(rows) if rows else torch.empty(0, len(head.names))
 
     def _weights_stamp(self) -> object:
         return revision_stamp([*self._backbone.vision_modules(), *self._backbone.text_modules()])
 
-    def _new_adapter(self, revision: str | None = None) -> Adapter:
-        origin = Origin(self._backbone.model.name_or_path or None, revision)
-        return new_adapter(self._backbone, Settings(), origin, self.processor.tokenizer)
 
-    @torch.no_grad()
-    def _run(self, head: Head | ProductHead, features: Tensor) -> Tensor:
-        return torch.cat([head(chunk.to(self._backbone.device)).cpu() for chunk in features.split(ROWS_AT_ONCE)])
+def _reopened(
+    kind: type[PromptClassifier], adapter: Adapter, device: Any, dtype: Any, backend: Any
+) -> PromptClassifier:
+    """A plain function, which `datasets` can hash by its name."""
+    return kind.from_pretrained(adapter, device, dtype, backend=backend)
+
+
+def of_loaded(
+    model: Any,
+    processor: Any,
+    dtype: Any,
+    backend: str | None,
+    results: Sequence[Result],
+    kind: type[PromptClassifier] = PromptClassifier,
+) -> PromptClassifier:
+    """The classifier of a base model that we loaded by name, so that a pickle need not hold its weights."""
+    classifier = kind(model, processor)
+    classifier._engine, classifier._results = choose_engine(classifier._backbone, dtype, backend), results
+    classifier._loaded = (classifier._weights_stamp(), dtype, backend)
+    return classifier
+
+
+def model_and_encoder(classifier: PromptClassifier) -> tuple[AdaptedModel, ImageEncoder]:
+    return classifier._adapted, classifier._encoder

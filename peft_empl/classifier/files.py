@@ -11,17 +11,18 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..adapter.files import check_writable
-from ..adapter.prediction import Scoring
+from ..adapter.model import AdaptedModel, Classes, Scoring
+from ..adapter.opening import adapter_unless_base_model, open_model
 from ..backbones.encoder import NoTextTowerError
+from ..data.answers import NONE_OF_THESE, UNSURE
+from ..data.features import ImageEncoder
 from ..data.images import UnreadableImageError, images_in
-from ..tuner.saved import load_unless_base_model
-from .classifier import PromptClassifier
+from ..writing import check_writable
+from .answers import answers_of
+from .classifier import PromptClassifier, model_and_encoder
 from .processes import Processes
-from .sorting import NONE_OF_THESE, UNSURE, Folders, keeping, table_output
+from .sorting import Folders, keeping, table_output
 
-#: From this many files on, the cache is worth the time that it takes to hash the vision tower.
-MANY_FILES = 32
 SECONDS_BEFORE_PROGRESS = 3
 
 
@@ -29,7 +30,7 @@ SECONDS_BEFORE_PROGRESS = 3
 class Request:
     """The flags of `predict`."""
 
-    classes: Sequence[str] | None
+    classes: Classes | None
     scoring: Scoring
     allow_none: bool
     top_k: int | None
@@ -60,7 +61,7 @@ def sort_images(
     *,
     sort_into: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = None,
-    classes: Sequence[str] | None = None,
+    classes: Classes | None = None,
     top_k: int | None = None,
     min_score: float | None = None,
     allow_none: bool = False,
@@ -70,11 +71,26 @@ def sort_images(
 ) -> list[dict[str, Any]]:
     """Classify files and folders as `peft-empl predict` does, and return what its `--json` prints.
 
-    sort_images(classifier, "dump", sort_into="sorted", output="answers.csv", min_score=0.7)
+        sort_images(classifier, "dump", sort_into="sorted", output="answers.csv", min_score=0.7)
+
+    Args:
+        classifier: What answers.
+        images: A file or a folder, or a list of them.
+        sort_into: A folder in which each image is copied into a folder for its answer.
+        output: A CSV file for the answers.
+        classes: As for `PromptClassifier.predict`.
+        top_k: How many classes to list for each image. None: all, and one in the table.
+        min_score: Below this probability the answer is "unsure".
+        allow_none: Answer "none of these" for an image that is unlike all the trained classes.
+        prompt_only: Ignore the class statistics.
+        samples: EMPL's sampled prediction, with so many prompts.
+        view: Of a product: choose among this view's classes alone.
     """
     request = Request(classes, Scoring(prompt_only, samples, view), allow_none, top_k, min_score, output, sort_into)
     paths, answers = [images] if isinstance(images, str | os.PathLike) else images, []
-    for answer in predict_files(classifier, expand([os.path.expanduser(path) for path in paths]), request):
+    for answer in predict_files(
+        *model_and_encoder(classifier), expand([os.path.expanduser(path) for path in paths]), request
+    ):
         if isinstance(answer, dict):
             answers.append(answer)
         else:
@@ -82,14 +98,14 @@ def sort_images(
     return answers
 
 
-def open_for(request: Request, source: str, device: Any, dtype: Any, base_model: Any, backend: Any) -> PromptClassifier:
-    """Without the text tower, if the cache holds every text feature that the request needs."""
-    if (saved := load_unless_base_model(source)) is not None:
+def open_for(request: Request, source: str, *options: Any) -> tuple[AdaptedModel, ImageEncoder]:
+    """As `open_model`, but without the text tower if the cache holds every text feature that the request needs."""
+    if (adapter := adapter_unless_base_model(source)) is not None:
         with suppress(NoTextTowerError):
-            classifier = PromptClassifier.of_saved(saved, device, dtype, base_model, backend, text_layers=False)
-            _heads(classifier, request)
-            return classifier
-    return PromptClassifier.from_pretrained(saved or source, device, dtype, base_model=base_model, backend=backend)
+            model, encoder = open_model(adapter, *options, text_layers=False)  # type: ignore[misc]
+            _heads(model, request)
+            return model, encoder
+    return open_model(adapter or source, *options)
 
 
 def expand(paths: Sequence[str]) -> list[str]:
@@ -103,13 +119,17 @@ def expand(paths: Sequence[str]) -> list[str]:
 
 
 def predict_files(
-    classifier: PromptClassifier, files: Sequence[str], request: Request, processes: Processes | None = None
+    model: AdaptedModel,
+    encoder: ImageEncoder,
+    files: Sequence[str],
+    request: Request,
+    processes: Processes | None = None,
 ) -> Iterator[dict[str, Any] | UnreadableImageError]:
     """An answer for each image, or the reason why it cannot be read. The table and the folders fill on the way.
 
     Of several processes, the first alone gets the answers and keeps them.
     """
-    names = classifier.head(request.classes, request.scoring).names
+    names = model.head_for(request.classes, request.scoring).names
     special = [
         *([UNSURE] if request.min_score else []),
         *([NONE_OF_THESE] if request.allow_none and request.is_kept else []),
@@ -117,41 +137,43 @@ def predict_files(
     if clash := [name for name in names if name in special]:
         raise ValueError(f"A class is named {clash[0]!r}, which is also the answer for a doubtful image; rename it.")
     if processes and not processes.is_first:
-        deque(_answers(classifier, files, request, processes), maxlen=0)
+        deque(_answers(model, encoder, files, request, processes), maxlen=0)
         return
-    views = {view: head.names for view, head in _heads(classifier, request)[1].items()}
+    views = {view: head.names for view, head in _heads(model, request)[1].items()}
     folders = None if request.sort_into is None else Folders(request.sort_into, names, views)
     if folders and len(unsorted := [file for file in files if not folders.holds(file)]) < len(files):
         warnings.warn(f"Passed over {len(files) - len(unsorted)} images that are in the sorted folders.", stacklevel=2)
         files = unsorted
-    with keeping(request.output, folders, min(request.top_k or 1, len(names)), classifier.multi_label, views) as keep:
-        answers = _answers(classifier, files, request, processes)
+    with keeping(
+        request.output, folders, min(request.top_k or 1, len(names)), model.adapter.multi_label, views
+    ) as keep:
+        answers = _answers(model, encoder, files, request, processes)
         for answer in tqdm(answers, "Predicting", len(files), leave=False, unit="image", delay=SECONDS_BEFORE_PROGRESS):
             if isinstance(answer, dict):
                 keep(answer)
             yield answer
 
 
-def _heads(classifier: PromptClassifier, request: Request) -> tuple[Any, dict[str, Any]]:
+def _heads(model: AdaptedModel, request: Request) -> tuple[Any, dict[str, Any]]:
     """The head that answers, and for a product each view's."""
     scoring = request.scoring
-    is_product = request.classes is None and not scoring.view and len(classifier.views) > 1
-    views = {view: classifier.head(None, replace(scoring, view=view)) for view in classifier.views if is_product}
-    return classifier.head(request.classes, scoring), views
+    is_product = request.classes is None and not scoring.view and len(model.adapter.views) > 1
+    views = {view: model.head_for(None, replace(scoring, view=view)) for view in model.adapter.views if is_product}
+    return model.head_for(request.classes, scoring), views
 
 
 def _answers(
-    classifier: PromptClassifier, files: Sequence[str], request: Request, processes: Processes | None
+    model: AdaptedModel, encoder: ImageEncoder, files: Sequence[str], request: Request, processes: Processes | None
 ) -> Iterator[dict[str, Any] | UnreadableImageError]:
-    (head, views), options = _heads(classifier, request), (request.allow_none, request.top_k, request.min_score)
+    (head, views), options = _heads(model, request), (request.allow_none, request.top_k, request.min_score)
 
     def answer_each(some: Sequence[str]) -> Iterator[dict[str, Any] | UnreadableImageError]:
-        for batch in classifier.encoder.encode_files(some, cached=len(files) >= MANY_FILES):
-            yield from batch.errors
-            if batch.files:
-                by_view = {view: classifier.answers(one, batch.features, *options) for view, one in views.items()}
-                for row, answer in enumerate(classifier.answers(head, batch.features, *options)):
-                    extra = {"views": {view: by_view[view][row] for view in views}} if views else {}
-                    yield {"image": batch.files[row], **answer, **extra}
+        for batch in encoder.batches(some):
+            yield from batch.errors.values()
+            if batch.rows:
+                by_view = {view: answers_of(model, one, batch.features, *options) for view, one in views.items()}
+                for place, answer in enumerate(answers_of(model, head, batch.features, *options)):
+                    extra = {"views": {view: by_view[view][place] for view in views}} if views else {}
+                    yield {"image": some[batch.rows[place]], **answer, **extra}
 
     return processes.share_out(answer_each, files) if processes else answer_each(files)

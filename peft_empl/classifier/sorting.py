@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..cache import digest
+from ..data.answers import NONE_OF_THESE, TAG_SEPARATOR, UNSURE, escaped
 from ..messages import as_cell, some
 from ..outputs import Output
 from ..writing import DRAFT, AnyPath, drafting, locked, real_path
@@ -21,12 +22,7 @@ from ..writing import DRAFT, AnyPath, drafting, locked, real_path
 #: The classes of each view of a product. Empty for any other adapter.
 Views = Mapping[str, Sequence[str]]
 
-UNSURE, NONE_OF_THESE = "unsure", "none of these"
 MAX_NAME_BYTES = 120
-# What some file system reserves, and the escape character itself.
-_RESERVED = re.compile(
-    r'[\x00-\x1f\x7f/\\:*?"<>|%]|^[. ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)).', re.IGNORECASE
-)
 
 
 def labels_of(answer: dict[str, Any]) -> list[str]:
@@ -79,7 +75,7 @@ class AnswerTable:
         self.writer.writerow(map(as_cell, header))
 
     def add(self, answer: dict[str, Any]) -> None:
-        present = [as_cell("|".join(answer["labels"]))] if self.multi_label else []
+        present = [as_cell(TAG_SEPARATOR.join(answer["labels"]))] if self.multi_label else []
         by_view = [cell for view in self.views for cell in _cells(answer["views"][view], 1)]
         self.writer.writerow([as_cell(answer["image"]), *_cells(answer, self.top_k), *present, *by_view])
         self.rows += 1
@@ -199,7 +195,7 @@ class Folders:
 def _folder_names(classes: Sequence[str]) -> dict[str, str]:
     names, taken = {}, set()
     for label in dict.fromkeys([*classes, UNSURE, NONE_OF_THESE]):
-        name = _RESERVED.sub(lambda match: f"%{ord(match[0]):02X}", label)
+        name = escaped(label)
         if len(os.fsencode(name)) > MAX_NAME_BYTES or name.casefold() in taken:  # many disks ignore letter case
             name = f"{name[: MAX_NAME_BYTES // 4]}-{digest([label])[:8]}"
         taken.add(name.casefold())

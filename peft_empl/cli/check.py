@@ -5,13 +5,13 @@ import json
 from typing import Any
 
 from ..messages import printable
-from .common import DATA_FLAGS, add_data_flags, add_device_flags, percent, print_table
+from .common import DATA_FLAGS, add_data_flags, add_device_flags, percent, print_figures, print_table, tag_rows
 
 LISTED = 10
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_data_flags(parser, required=True)
+    add_data_flags(parser, required=True, learns=True)
     parser.add_argument("--model", help="a CLIP or SigLIP id or folder (default: google/siglip-base-patch16-224)")
     parser.add_argument("--unlabelled", metavar="DIR", help="images from which to pick those to label next")
     parser.add_argument("--report", metavar="FILE.html", help="write a page on which to look at them and fix labels")
@@ -22,12 +22,25 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..review.checking import check
 
-    names = ("model", "unlabelled", "report", "device", "dtype", "backend", *DATA_FLAGS)
+    names = ("model", "unlabelled", "report", "descriptions", "device", "dtype", "backend", *DATA_FLAGS)
     findings = check(args.dataset, **{name: getattr(args, name) for name in names})
     if args.json:
         print(json.dumps(findings))
         return
-    if findings["accuracy"] is None:
+    for number, (view, of_view) in enumerate(findings.get("views", {None: findings}).items()):
+        if view is not None:
+            print("\n" * (number > 0) + f"# {printable(view)}\n")
+        _print_findings(of_view)
+    if args.report:
+        print(f"\nThe page is {printable(args.report)}")
+
+
+def _print_findings(findings: dict[str, Any]) -> None:
+    if "f1" in findings:
+        print_figures(findings, f"estimate, {findings['images']} images left out in turn")
+        print()
+        print_table(tag_rows(findings))
+    elif findings["accuracy"] is None:
         print("There is no estimate of accuracy: it needs two unlike images in a class.")
     else:
         _print_trust(findings)
@@ -39,8 +52,6 @@ def run(args: argparse.Namespace) -> None:
     _section(["duplicates"], [[" = ".join(group)] for group in findings["duplicates"]])
     if "label_next" in findings:
         _section(["label next"], [[image] for image in findings["label_next"]])
-    if args.report:
-        print(f"\nThe page is {printable(args.report)}")
 
 
 def _print_trust(findings: dict[str, Any]) -> None:

@@ -3,15 +3,16 @@
 import argparse
 import warnings
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..messages import printable
 
 DTYPES = ["float32", "bfloat16", "float16"]
-DATA_FLAGS = ("label_column", "image_column", "image_dir", "label_separator", "dataset_config", "classes")
-METRICS = {"accuracy": "accuracy", "map": "mAP", "f1_at_3": "F1 at 3", "consistency_rate": "consistency rate"}
+READING_FLAGS = ("image_column", "image_dir", "label_separator", "dataset_config")
+DATA_FLAGS = ("label_column", *READING_FLAGS, "classes")
+METRICS = {"f1": "macro F1", "micro_f1": "micro F1", "map": "mAP", "accuracy": "accuracy"}
 
 
 def add_adapter_flags(parser: argparse.ArgumentParser, or_model: bool = True) -> None:
@@ -32,10 +33,24 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_data_flags(
-    parser: argparse.ArgumentParser, required: bool, classes: str = "keep these classes' rows and choose among them"
+    parser: argparse.ArgumentParser,
+    required: bool,
+    classes: str = "keep these classes' rows and choose among them",
+    learns: bool = False,
 ) -> None:
     parser.add_argument("--dataset", required=required, help="class folders, a table, an archive or a Hub id")
-    parser.add_argument("--label_column")
+    several = "; several are each a view of their own" if learns else ""
+    parser.add_argument(
+        "--label_column",
+        nargs="+" if learns else 1,
+        action="extend",
+        metavar="NAME",
+        help=f"default: found by its name or type{several}",
+    )
+    if learns:
+        parser.add_argument(
+            "--descriptions", metavar="FILE", help="what each class shows: a table of label and text, or a JSON object"
+        )
     parser.add_argument("--image_column")
     parser.add_argument("--image_dir", metavar="DIR", help="the folder of the images that a table names")
     parser.add_argument("--label_separator", metavar="S", help="what separates the tags within one cell")
@@ -66,11 +81,14 @@ def picture_path(path: str) -> str:
 def read_options(args: argparse.Namespace) -> Any:
     from ..data.splits import ReadOptions
 
-    return ReadOptions(**{field.name: getattr(args, field.name) for field in fields(ReadOptions)})
+    column, *others = args.label_column or [None]
+    if others:
+        raise ValueError("This command takes one `--label_column`.")
+    return ReadOptions(column, **{name: getattr(args, name) for name in READING_FLAGS})
 
 
 def scoring_of(args: argparse.Namespace) -> Any:
-    from ..adapter.prediction import Scoring
+    from ..adapter.model import Scoring
 
     return Scoring(args.prompt_only, args.samples, args.view)
 
@@ -81,12 +99,10 @@ def warn_of_ignored(args: argparse.Namespace, names: Sequence[str], reason: str)
             warnings.warn(f"`--{name}` is ignored {reason}.", stacklevel=1)
 
 
-def open_classifier(args: argparse.Namespace) -> Any:
-    from ..classifier import PromptClassifier
+def open_adapter(args: argparse.Namespace) -> tuple[Any, Any]:
+    from ..adapter.opening import open_model
 
-    return PromptClassifier.from_pretrained(
-        args.adapter, args.device, args.dtype, base_model=args.base_model, backend=args.backend
-    )
+    return open_model(args.adapter, args.device, args.dtype, args.base_model, args.backend)
 
 
 def check_destination(args: argparse.Namespace) -> None:
@@ -101,7 +117,7 @@ def check_destination(args: argparse.Namespace) -> None:
 
 def publish(adapter: Any, args: argparse.Namespace) -> None:
     if args.license:
-        adapter.card = replace(adapter.card, metadata={**adapter.card.metadata, "license": args.license})
+        adapter = replace(adapter, card_header={**adapter.card_header, "license": args.license})
     adapter.save_pretrained(args.output_dir)
     print(f"The adapter is in {printable(args.output_dir)}", flush=True)
     if args.push_to_hub:
@@ -120,6 +136,11 @@ def print_figures(figures: dict[str, Any], title: str, results: Sequence[Any] = 
     if "prompt_only_accuracy" in figures:
         rows.append(["with the prompt alone", "", percent(figures["prompt_only_accuracy"]), ""])
     print_table(rows)
+
+
+def tag_rows(figures: dict[str, Any]) -> list[list[str]]:
+    rows = [[tag, *map(percent, own.values())] for tag, own in figures["per_class"].items()]
+    return [["tag", "precision", "recall", "F1", "average precision"], *rows]
 
 
 def percent(value: float | None) -> str:

@@ -33,6 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--remove", nargs="+", default=[], metavar="PART", help="parts to take out, as `inspect` names them"
     )
     parser.add_argument("--pair_template", help="the text of a pair of views, such as '{color} coloured {object}'")
+    parser.add_argument("--preset", help="what replay trains, such as deep or empl (default: the kind of the parts)")
     parser.add_argument("--seed", type=int, help="of the draws (default: 0)")
     add_hub_flags(parser)
     add_data_flags(parser, required=False)
@@ -58,17 +59,18 @@ def run(args: argparse.Namespace) -> None:
         dataset=data,
         **{
             name: getattr(args, name)
-            for name in ("remove", "pair_template", "base_model", "device", "dtype", "backend")
+            for name in ("remove", "pair_template", "preset", "base_model", "device", "dtype", "backend")
         },
         seed=args.seed or 0,
     )
-    print_parts(composite.state.parts)
+    print_parts(composite.parts)
     publish(composite, args)
 
 
 def print_parts(parts: Sequence[Any]) -> None:
     rows = [["part", "weight", "view", "classes", "images in statistics"]]
     for part in parts:
-        images = "soft labels" if part.is_pool else str(len(part.evidence.image_ids)) if part.evidence else "none"
+        images = "pseudo-labels" if part.is_pool else str(len(part.images.ids)) if part.images else "none"
+        images += ", all in another part" if part.images and part.images.redundant else ""
         rows.append([part.name or "(itself)", f"{part.weight:.3f}", part.view, str(len(part.classes)), images])
     print_table(rows)

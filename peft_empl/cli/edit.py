@@ -1,4 +1,4 @@
-"""Rename, merge or drop an adapter's classes, with no images."""
+"""Rename, describe, merge or drop an adapter's classes, with no images."""
 
 import argparse
 
@@ -15,6 +15,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar=("OLD", "NEW"),
         help="onto another class: merge the two",
     )
+    parser.add_argument(
+        "--describe",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("LABEL", "TEXT"),
+        help="what the model reads for a class; repeat it for several texts",
+    )
     parser.add_argument("--drop", nargs="+", action="extend", default=[], metavar="NAME")
     parser.add_argument("--view", help="the view to edit, if several have a class of that name")
     parser.add_argument("--base_model", help="a copy of the adapter's base model, if it has moved")
@@ -23,12 +31,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..adapter.editing import edit
     from ..messages import counted, some
-    from ..training.editing import edit
 
     check_destination(args)
     if len(rename := dict(args.rename)) < len(args.rename):
         raise ValueError("A class is renamed twice.")
-    edited = edit(args.adapter, rename=rename, drop=args.drop, view=args.view, base_model=args.base_model)
+    texts = {label: [text for other, text in args.describe if other == label] for label, _ in args.describe}
+    edited = edit(
+        args.adapter, rename=rename, describe=texts, drop=args.drop, view=args.view, base_model=args.base_model
+    )
     print(f"It now has {counted(len(edited.classes), 'class')}: {some(edited.classes)}.")
+    for name in (name for classes in edited.views.values() for name in classes.names):
+        if name.descriptions and name.label in (*rename.values(), *texts):
+            print(f"The model reads {name.label!r} as {some(one.text for one in name.descriptions)}.")
     publish(edited, args)

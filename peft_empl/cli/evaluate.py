@@ -3,18 +3,20 @@
 import argparse
 import json
 import sys
+from typing import Any
 
 from .common import (
     add_adapter_flags,
     add_data_flags,
     add_scoring_flags,
-    open_classifier,
+    open_adapter,
     percent,
     picture_path,
     print_figures,
     print_table,
     read_options,
     scoring_of,
+    tag_rows,
 )
 
 
@@ -34,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         plot_output(args.plot).check()
     scoring = scoring_of(args)
-    test = Test(open_classifier(args), args.dataset, read_options(args), args.split, args.classes, scoring)
+    test = Test(*open_adapter(args), args.dataset, read_options(args), args.split, args.classes, scoring)
     if args.plot and test.rows.multi_label:
         raise ValueError("A confusion matrix needs one label an image.")
     print(test.summary, file=sys.stderr)
@@ -48,14 +50,7 @@ def run(args: argparse.Namespace) -> None:
             print()
             print_figures(of_view, f"{view} alone")
         print()
-        before, after = figures["zero_shot_per_class"], figures["per_class"]
-        header = ["average precision" if test.rows.multi_label else "accuracy by class", "zero-shot", "tuned"]
-        print_table(
-            [
-                header,
-                *([name, percent(before[name]), percent(value)] for name, value in after.items() if value is not None),
-            ]
-        )
+        print_table((tag_rows if test.rows.multi_label else _class_rows)(figures))
         if figures.get("mistakes"):
             print()
             print_table(
@@ -65,3 +60,9 @@ def run(args: argparse.Namespace) -> None:
         from ..evaluation.plots import confusion_plot
 
         save_plot(confusion_plot(figures["confusion"], list(figures["per_class"])), args.plot)
+
+
+def _class_rows(figures: dict[str, Any]) -> list[list[str]]:
+    before, after = figures["zero_shot_per_class"], figures["per_class"]
+    rows = [[name, percent(before[name]), percent(value)] for name, value in after.items() if value is not None]
+    return [["accuracy by class", "zero-shot", "tuned"], *rows]

@@ -19,7 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..adapter.files import check_can_push, reader_of
-    from ..classifier import PromptClassifier
+    from ..adapter.opening import open_model
     from ..data.unlabelled import read_any_images
     from ..export.exporting import Export
     from ..export.replacing import check_free
@@ -36,8 +36,9 @@ def run(args: argparse.Namespace) -> None:
     if not args.int8:
         warn_of_ignored(args, [name for name in ("dataset", *DATA_FLAGS) if name != "classes"], "without `--int8`")
     images = read_any_images(args.dataset, read_options(args)) if args.int8 else None
-    classifier = PromptClassifier.from_pretrained(args.adapter, args.device, "float32", base_model=args.base_model)
-    export = Export(classifier, args.classes, args.allow_none, images)
+    export = Export(
+        *open_model(args.adapter, args.device, "float32", args.base_model), args.classes, args.allow_none, images
+    )
     if export.agreement:
         print(export.agreement)
     export.save(args.output_dir, args.license)

@@ -1,9 +1,9 @@
-"""Show an adapter's settings, classes and parts, and the words nearest to its context."""
+"""Show an adapter's settings, classes and parts, and the words nearest to its input tokens."""
 
 import argparse
 
 from ..messages import printable
-from .common import add_adapter_flags, open_classifier
+from .common import add_adapter_flags, open_adapter
 from .compose import print_parts
 
 
@@ -12,27 +12,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..adapter.adapter import Adapter
     from ..adapter.card import settings_of
-    from ..classifier.inspecting import nearest_words
-    from ..tuner.saved import SavedAdapter
 
-    saved = SavedAdapter.load(args.adapter)
-    state = saved.state
-    print(f"base model: {printable(state.origin.base_model_name_or_path)}")
-    print(f"format_version: {saved.config.format_version}")
-    for name, value in settings_of(state).items():
-        print(f"{name}: {value!r:.200}")
-    for view, classes in state.views.items():
+    adapter = Adapter.load(args.adapter)
+    revision = f"@{adapter.origin.revision}" if adapter.origin.revision else ""
+    print(printable(f"base model: {adapter.origin.base_model_name_or_path}{revision}"))
+    for setting, value in settings_of(adapter).items():
+        print(f"{setting}: {value!r:.200}")
+    for view, classes in adapter.views.items():
         print("\n" + printable(f"classes of {view}: {', '.join(name.label for name in classes.names) or 'none'}"))
-        if recipe := state.recipes.get(view):
-            print(
-                f"weights of the text and of the statistics: {recipe.prompt_weight:.3g}, {recipe.statistics_weight:.3g}"
-            )
+        for name in (name for name in classes.names if name.descriptions):
+            print(printable(f"  {name.label}: {'; '.join(one.text for one in name.descriptions)}"))
+        if head := adapter.recipes.get(view):
+            print(f"weights of the text and of the statistics: {head.prompt_weight:.3g}, {head.statistics_weight:.3g}")
     print()
-    print_parts(state.parts)
+    print_parts(adapter.parts)
 
-    classifier = open_classifier(args)
-    for number, prompt in enumerate(nearest_words(classifier.adapter, classifier.processor.tokenizer), 1):
-        print(f"\nwords nearest to each token of prompt {number}")
-        for position, words in enumerate(prompt, 1):
-            print(f"{position:3}  {printable('  '.join(words))}")
+    if adapter.settings.num_virtual_tokens:
+        model, _ = open_adapter(args)
+        for number, prompt in enumerate(model.context().nearest_words(model.text), 1):
+            print(f"\nwords nearest to each token of prompt {number}")
+            for position, words in enumerate(prompt, 1):
+                print(f"{position:3}  {printable('  '.join(words))}")

@@ -37,8 +37,8 @@ def run(args: argparse.Namespace) -> int:
     only_counts = bool(args.output or args.sort_into) and not args.json
     is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
     processes = Processes(args.device) if is_launched else None
-    classifier = open_for(request, args.adapter, args.device, args.dtype, args.base_model, args.backend)
-    for answer in predict_files(classifier, files, request, processes):
+    model, encoder = open_for(request, args.adapter, args.device, args.dtype, args.base_model, args.backend)
+    for answer in predict_files(model, encoder, files, request, processes):
         if isinstance(answer, Exception):
             tqdm.write(f"error: {printable(answer)}", file=sys.stderr)
             failed = True

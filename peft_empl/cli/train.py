@@ -1,6 +1,7 @@
 """Train an adapter on labelled images. With no dataset, a demo on handwritten digits."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def _words(path: str) -> list[str]:
 SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["view", "init_text", "prefix_text", "class_position", "learner"], str),
     **dict.fromkeys(["num_virtual_tokens", "num_prompts", "prompts_per_step", "classes_per_step"], int),
+    **dict.fromkeys(["deep_layers", "deep_tokens"], int),
     **dict.fromkeys(["vocab_energy", "context_dropout", "empl_weight", "energy_temperature"], float),
     **dict.fromkeys(["num_unseen", "chain_steps", "chain_images", "prediction_samples", "regularizer_samples"], int),
     **dict.fromkeys(["chain_step_size", "chain_noise", "regularizer_weight", "frozen_pull"], float),
@@ -39,21 +41,21 @@ SETTINGS: dict[str, Any] = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a CLIP or SigLIP id or folder (default: google/siglip-base-patch16-224)")
-    add_data_flags(parser, required=False)
+    add_data_flags(parser, required=False, learns=True)
     parser.add_argument("--unlabelled", metavar="DIR", help="images without labels, to learn from too")
     parser.add_argument("--shots", type=int, help="images a class (default: all)")
     parser.add_argument("--holdout", type=float, help="the fraction of rows to set aside and test on")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--from", dest="start_from", metavar="ADAPTER", help="continue from this adapter")
-    parser.add_argument("--preset", help="a published recipe: coop, proda, empl-paper or algebra-paper")
     parser.add_argument(
-        "--max_steps", type=int, help="0 takes no gradient step (default: 8 to 30, by the images a class)"
+        "--preset", help="deep (the default); empl, on input tokens; or coop, proda, empl-paper or algebra-paper"
     )
+    parser.add_argument("--max_steps", type=int, help="0 takes no gradient step (default: by the images a class)")
     parser.add_argument("--learning_rate", type=float)
     add_device_flags(parser)
-    parser.add_argument(
-        "--no_class_statistics", dest="class_statistics", action="store_false", help="keep a bare prompt"
-    )
+    statistics = partial(parser.add_argument, dest="class_statistics", action="store_const")
+    statistics("--no_class_statistics", const=False, help="keep a bare prompt")
+    statistics("--class_statistics", const=True, help="with --from: give statistics to an adapter trained without")
     parser.add_argument("--compose_with", nargs="+", metavar="ADAPTER", help="save the composite with these adapters")
     parser.add_argument("--output_dir", default="empl-adapter")
     parser.add_argument("--save_steps", type=int, metavar="N", help="write a checkpoint every N steps")
@@ -68,9 +70,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..adapter.files import check_can_save
     from ..outputs import plot_output, save_plot
     from ..training.composing import compose, source_of
-    from ..training.job import Job, Options
+    from ..training.job import Job
+    from ..training.options import Options
 
     check_destination(args)
     if args.plot and args.max_steps == 0:
@@ -83,28 +87,29 @@ def run(args: argparse.Namespace) -> None:
         args.output_dir,
         Options.of({name: value for name, value in vars(args).items() if value is not None}),
     )
-    trainer = job.trainer
 
     def composite() -> Any:
-        return compose([source_of(trainer.saved_adapter(), Path(args.output_dir).resolve().name), *others])
+        return compose([source_of(job.adapter(), Path(args.output_dir).resolve().name), *others])
 
     if others:
         composite()  # parts that do not fit should say so before the training, not after
     part_dir = str(Path(args.output_dir, "part")) if others else args.output_dir
+    check_can_save(part_dir)
     job.train()
-    trainer.save_model(part_dir)  # an unreadable test image must not cost the adapter
-    outcome = job.measure()
-    if not trainer.is_world_process_zero():
+    job.save(part_dir)  # an unreadable test image must not cost the adapter
+    outcomes = job.measure()
+    if not job.is_first_process:
         return
 
-    print_figures(outcome.figures, outcome.title, outcome.results)
-    if outcome.is_estimate:
+    for outcome in outcomes:
+        print_figures(outcome.figures, outcome.title, outcome.results)
+    if any(outcome.is_estimate for outcome in outcomes):
         print("Each image was scored without itself and its near copies, by the labelled images and the untuned text.")
     if others:
-        trainer.save_model(part_dir)
+        job.save(part_dir)
         print(f"These figures are of the part alone, which is in {printable(part_dir)}")
-    publish(composite() if others else trainer.saved_adapter(), args)
+    publish(composite() if others else job.adapter(), args)
     if args.plot:
         from ..evaluation.plots import curves_plot
 
-        save_plot(curves_plot(trainer.state.log_history), args.plot)
+        save_plot(curves_plot([entry for one in job.trainers.values() for entry in one.state.log_history]), args.plot)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -23,6 +23,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 WORKERS = min(os.cpu_count() or 1, 8)
+#: From this many files on, the cache is worth the time that it takes to hash the vision tower.
+MANY_FILES = 32
 
 # Part of the cache key: raise it whenever `open_image` starts to return other pixels.
 DECODING_VERSION = "2"
@@ -63,10 +65,13 @@ class FeatureSet:
         return replace(self, labels=labels, classes=list(compress(self.classes, present.tolist())))
 
 
-class FileBatch(NamedTuple):
-    files: list[str]
+class Batch(NamedTuple):
+    """The images of a batch that could be read, by their places among all those given, and the others' errors."""
+
+    rows: list[int]
+    keys: list[str]
     features: Tensor
-    errors: list[UnreadableImageError]
+    errors: dict[int, UnreadableImageError]
 
 
 def id_of(key: str) -> int:
@@ -110,35 +115,40 @@ class ImageEncoder:
                 return self.engine.runner(self.backbone, self.layers.blocks)(torch.stack(pixels)).cpu()
             return self.backbone.image_features(torch.stack(pixels), self.layers.blocks).float().cpu()
 
-    def encode(self, images: Iterable[ImageSource]) -> Iterator[Tensor]:
-        """Batch after batch of features."""
-        return map(self.encode_pixels, self.batches_of(self.pixels, each_image(images)))
+    def encode(self, images: Any) -> Iterator[Tensor]:
+        """Batch after batch of features, of anything that `each_image` takes."""
+        for batch in self.batches(each_image(images)):
+            for error in batch.errors.values():
+                raise error
+            yield batch.features
 
-    def encode_files(self, files: Sequence[str], cached: bool) -> Iterator[FileBatch]:
-        """Batch after batch. A file that cannot be read costs only its own answer."""
-        cache = self.cache() if cached else None
+    def batches(self, images: Iterable[ImageSource], cache_all: bool = False) -> Iterator[Batch]:
+        """An image that cannot be read costs only its own row. Files go through the cache if they are many."""
+        remaining = iter(images)
+        first = list(islice(remaining, MANY_FILES))
+        cache = self.cache() if cache_all or len(first) == MANY_FILES else None
 
-        def load(file: str) -> tuple[str, str, Tensor] | UnreadableImageError:
-            """With the file's feature if the cache has it, and else its pixels."""
+        def load(image: ImageSource) -> tuple[str, Tensor] | UnreadableImageError:
+            """The image's key, with its feature if the cache has it, and else its pixels."""
             try:
-                key = content_key(file) if cache else ""
-                feature = cache.get(key) if cache else None
-                return file, key, self.pixels(file) if feature is None else feature
+                key = content_key(image) if cache and (cache_all or isinstance(image, str | os.PathLike)) else ""
+                feature = cache.get(key) if cache and key else None
+                return key, self.pixels(image) if feature is None else feature
             except UnreadableImageError as error:
                 return error
 
-        for batch in self.batches_of(load, files):
-            loaded = [result for result in batch if isinstance(result, tuple)]
-            pixels = [tensor for _, _, tensor in loaded if tensor.ndim > 1]
+        for number, batch in enumerate(self.batches_of(load, chain(first, remaining))):
+            results = dict(enumerate(batch, number * self.batch_size))
+            loaded = {row: result for row, result in results.items() if isinstance(result, tuple)}
+            pixels = [tensor for _, tensor in loaded.values() if tensor.ndim > 1]
             features = torch.empty(len(loaded), self.size)
             encoded = iter(self.encode_pixels(pixels) if pixels else features[:0])
-            for row, (_, key, tensor) in enumerate(loaded):
-                features[row] = next(encoded) if tensor.ndim > 1 else tensor
-                if cache and tensor.ndim > 1:
-                    cache.put(key, features[row])
-            yield FileBatch(
-                [file for file, _, _ in loaded], features, [one for one in batch if isinstance(one, OSError)]
-            )
+            for place, (key, tensor) in enumerate(loaded.values()):
+                features[place] = next(encoded) if tensor.ndim > 1 else tensor
+                if cache and key and tensor.ndim > 1:
+                    cache.put(key, features[place])
+            errors = {row: result for row, result in results.items() if not isinstance(result, tuple)}
+            yield Batch(list(loaded), [key for key, _ in loaded.values()], features, errors)
 
     def batches_of(self, decode: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[list[Result]]:
         """The results in order. Workers decode the next batch while the caller runs the tower on this one."""
@@ -161,42 +171,15 @@ class ImageEncoder:
 
         With `unreadable`, a row that cannot be read is noted there, and raises no error.
         """
-        cache, features, ids = (
-            self.cache(),
-            torch.zeros(len(images), self.size),
-            torch.zeros(len(images), dtype=torch.long),
-        )
-
-        def unless_unreadable(
-            read: Callable[[ImageSource], Result], image: ImageSource, rows: list[int]
-        ) -> Result | None:
-            try:
-                return read(image)
-            except UnreadableImageError as error:
-                if unreadable is None:
-                    raise
-                unreadable.update(dict.fromkeys(rows, error))
-                return None
-
-        missing: dict[str, list[int]] = {}
-        for row, image in enumerate(images):
-            if key := unless_unreadable(content_key, image, [row]):
-                ids[row] = id_of(key)
-                if (feature := cache.get(key)) is None:
-                    missing.setdefault(key, []).append(row)
-                else:
-                    features[row] = feature
-
-        def decode(item: tuple[str, ImageSource]) -> tuple[str, Tensor | None]:
-            return item[0], unless_unreadable(self.pixels, item[1], missing[item[0]])
-
-        with tqdm(total=len(missing), desc="Encoding", unit="image", disable=not (progress and missing)) as bar:
-            for batch in self.batches_of(decode, ((key, images[rows[0]]) for key, rows in missing.items())):
-                if pixels := {key: tensor for key, tensor in batch if tensor is not None}:
-                    for key, feature in zip(pixels, self.encode_pixels(list(pixels.values())), strict=True):
-                        cache.put(key, feature)
-                        features[missing[key]] = feature
-                bar.update(len(batch))
+        features, ids = torch.zeros(len(images), self.size), torch.zeros(len(images), dtype=torch.long)
+        with tqdm(total=len(images), desc="Encoding", unit="image", disable=not progress, delay=1) as bar:
+            for batch in self.batches(images, cache_all=True):
+                for row, error in batch.errors.items():
+                    if unreadable is None:
+                        raise error
+                    unreadable[row] = error
+                features[batch.rows], ids[batch.rows] = batch.features, ids.new_tensor(list(map(id_of, batch.keys)))
+                bar.update(len(batch.rows) + len(batch.errors))
         return FeatureSet(features, ids)
 
     def cache(self) -> TensorCache:

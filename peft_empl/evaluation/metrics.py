@@ -64,11 +64,30 @@ def multi_label_metrics(scores: np.ndarray, present: np.ndarray) -> dict[str, An
         for truth, score in zip(present.T, scores.T, strict=True)
     ]
     return {
-        "accuracy": float(present[np.arange(len(scores)), scores.argmax(1)].mean()),
-        "map": float(np.mean([precision for precision in precisions if precision is not None])),
+        "accuracy": _mean(present[np.arange(len(scores)), scores.argmax(1)][present.any(1)]),
+        "map": _mean([precision for precision in precisions if precision is not None]),
         "f1_at_3": float(2 * (top & present).sum() / (top.sum() + present.sum())),
         "average_precisions": precisions,
     }
+
+
+def tag_metrics(answered: np.ndarray, present: np.ndarray) -> dict[str, Any]:
+    """Of the decisions. The macro F1 is over the tags that some image has."""
+    hits, claimed, true = ((answered & present).sum(0), answered.sum(0), present.sum(0))
+    per_tag = [
+        {"precision": _ratio(hit, claim), "recall": _ratio(hit, count), "f1": _ratio(2 * hit, claim + count)}
+        for hit, claim, count in zip(hits, claimed, true, strict=True)
+    ]
+    macro = _mean([one["f1"] for one, count in zip(per_tag, true, strict=True) if count])
+    return {"f1": macro, "micro_f1": _ratio(2 * hits.sum(), claimed.sum() + true.sum()), "per_tag": per_tag}
+
+
+def _ratio(part: int, whole: int) -> float:
+    return float(part / whole) if whole else 0.0
+
+
+def _mean(values: Any) -> float:
+    return float(np.mean(values)) if len(values) else 0.0
 
 
 def _top(scores: np.ndarray) -> np.ndarray:

@@ -12,7 +12,13 @@ from torch import Tensor
 from ..messages import printable
 
 MAX_NAMED_CLASSES = 40
-CURVES = {"task": "task loss", "energy": "energy", "regularizer": "regulariser", "grad_norm": "gradient norm"}
+CURVES = {
+    "task": "task loss",
+    "energy": "energy",
+    "pull": "anchor loss",
+    "regularizer": "regulariser",
+    "grad_norm": "gradient norm",
+}
 
 
 def confusion_plot(confusion: Sequence[Sequence[int]], classes: Sequence[str]) -> Figure:

@@ -1,95 +1,144 @@
 """An adapter's figures on labelled images, beside the base model's."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..adapter.card import METRIC_TITLES, Figure, Result
-from ..adapter.naming import class_names
-from ..classifier import PromptClassifier
+from ..adapter.card import Figure, Result
+from ..adapter.model import AdaptedModel, Scoring
 from ..data.features import FeatureSet
+from ..heads.tags import best_threshold
+from ..losses.learners import ranking_loss
 from ..numerics import unit
 from ..prompts.names import ClassList
 from .intervals import jackknife, wilson
-from .metrics import Classification, MultiLabel, multi_label_metrics
+from .metrics import Classification, MultiLabel, multi_label_metrics, tag_metrics
 
 
 @dataclass(frozen=True)
-class Scores:
+class Scores(ABC):
     data: FeatureSet
     logits: Tensor
     zero_shot_logits: Tensor
-    #: For multi-label data: the cosines between the names' mean word embeddings.
-    similarity: Tensor | None
 
     def figures(self) -> dict[str, Any]:
         """Each metric, and the same under `zero_shot_...`."""
-        zero_shot = {f"zero_shot_{name}": value for name, value in self._metrics(self.zero_shot_logits).items()}
-        return {"images": len(self.data), **self._metrics(self.logits), **zero_shot}
+        zero_shot = {f"zero_shot_{name}": value for name, value in self.zero_shot().metrics().items()}
+        return {"images": len(self.data), **self.metrics(), **zero_shot}
 
-    def results(self, dataset: str, split: str) -> list[Result]:
+    def results(self, dataset: str, split: str | None) -> list[Result]:
         """The headline figures, with their intervals."""
-        tuned, zero_shot = self._headlines(self.logits), self._headlines(self.zero_shot_logits)
+        tuned, zero_shot = self.headlines(), self.zero_shot().headlines()
         return [Result(dataset, split, name, len(self.data), tuned[name], zero_shot[name]) for name in tuned]
 
-    def wrong_rows(self) -> list[int]:
-        """For multi-label data, those whose top label is wrong."""
-        return (~self._is_right(self.logits)).nonzero()[:, 0].tolist()
+    def zero_shot(self) -> "Scores":
+        return replace(self, logits=self.zero_shot_logits)
 
-    def _is_right(self, logits: Tensor) -> Tensor:
-        chosen, labels = logits.argmax(1), self.data.labels
-        return labels[torch.arange(len(labels)), chosen] if self.data.multi_label else chosen == labels
+    @abstractmethod
+    def metrics(self) -> dict[str, Any]: ...
 
-    def _headlines(self, logits: Tensor) -> dict[str, Figure]:
-        figures = {"accuracy": wilson(self._is_right(logits).float().mean().item(), len(logits))}
-        if self.data.multi_label:
-            scores, present = logits.numpy(), self.data.labels.numpy()
-            others = [name for name in METRIC_TITLES if name not in figures]
-            figures |= jackknife(lambda rows: multi_label_metrics(scores[rows], present[rows]), others, len(logits))
-        return figures
+    @abstractmethod
+    def headlines(self) -> dict[str, Figure]: ...
 
-    def _metrics(self, logits: Tensor) -> dict[str, Any]:
-        data = self.data
-        if data.multi_label:
-            metrics = MultiLabel().compute(predictions=logits, references=data.labels, similarity=self.similarity)
-            per_class = metrics.pop("average_precisions")
-        else:
-            metrics = Classification().compute(predictions=logits.softmax(-1), references=data.labels)
-            metrics["confusion"] = metrics["confusion"].tolist()
-            per_class = [row[index] / sum(row) if any(row) else None for index, row in enumerate(metrics["confusion"])]
-        return {**metrics, "per_class": dict(zip(data.classes, per_class, strict=True))}
+    @abstractmethod
+    def loss(self) -> float: ...
+
+    @abstractmethod
+    def mistakes(self) -> dict[int, str | list[str]]:
+        """The rows whose answer is wrong, each with that answer."""
 
 
-def score(classifier: PromptClassifier, data: FeatureSet, **options: Any) -> Scores:
+class ClassScores(Scores):
+    def metrics(self) -> dict[str, Any]:
+        metrics = Classification().compute(predictions=self.logits.softmax(-1), references=self.data.labels)
+        confusion = metrics["confusion"].tolist()
+        recalls = [row[index] / sum(row) if any(row) else None for index, row in enumerate(confusion)]
+        return {**metrics, "confusion": confusion, "per_class": dict(zip(self.data.classes, recalls, strict=True))}
+
+    def headlines(self) -> dict[str, Figure]:
+        return {"accuracy": wilson((self.logits.argmax(1) == self.data.labels).float().mean().item(), len(self.data))}
+
+    def loss(self) -> float:
+        return F.cross_entropy(self.logits, self.data.labels).item()
+
+    def mistakes(self) -> dict[int, str | list[str]]:
+        chosen = self.logits.argmax(1)
+        return {
+            row: self.data.classes[int(chosen[row])] for row in (chosen != self.data.labels).nonzero()[:, 0].tolist()
+        }
+
+
+@dataclass(frozen=True)
+class TagScores(Scores):
+    answered: Tensor  # (images, tags): whether each is answered as present
+    similarity: Tensor  # the cosines between the names' mean word embeddings
+
+    def zero_shot(self) -> "Scores":
+        """The base model has no threshold, so it is given the one that suits these very images best."""
+        logits = self.zero_shot_logits
+        return replace(self, logits=logits, answered=logits > best_threshold(logits, self.data.labels))
+
+    def metrics(self) -> dict[str, Any]:
+        ranking = MultiLabel().compute(predictions=self.logits, references=self.data.labels, similarity=self.similarity)
+        decisions = tag_metrics(self.answered.numpy(), self.data.labels.numpy())
+        each = zip(self.data.classes, decisions.pop("per_tag"), ranking.pop("average_precisions"), strict=True)
+        return {**decisions, **ranking, "per_class": {tag: {**own, "average_precision": ap} for tag, own, ap in each}}
+
+    def headlines(self) -> dict[str, Figure]:
+        scores, answered, present = (one.numpy() for one in (self.logits, self.answered, self.data.labels))
+
+        def measure(rows: Any) -> dict[str, Any]:
+            return tag_metrics(answered[rows], present[rows]) | multi_label_metrics(scores[rows], present[rows])
+
+        return jackknife(measure, ["f1", "map"], len(scores))
+
+    def loss(self) -> float:
+        return ranking_loss(self.logits, self.data.labels).item()
+
+    def mistakes(self) -> dict[int, str | list[str]]:
+        wrong = (self.answered != self.data.labels).any(1).nonzero()[:, 0].tolist()
+        return {row: [self.data.classes[tag] for tag in self.answered[row].nonzero()[:, 0]] for row in wrong}
+
+
+def score(model: AdaptedModel, data: FeatureSet, **options: Any) -> Scores:
     """Among the data's classes. The options are those of `Scoring`."""
-    if len(data.classes) < 2:
+    if len(data.classes) < 2 and not data.multi_label:
         raise ValueError(f"Evaluation needs two classes or more; the data has only {data.classes[0]!r}.")
-    if not len(data):
+    if not data.counts.any():
         raise ValueError("The data has no image of these classes.")
-    logits = classifier.logits(data.features, data.classes, **options)
-    similarity = _name_similarity(classifier, data.classes) if data.multi_label else None
-    return Scores(data, logits, classifier.zero_shot_logits(data.features, data.classes), similarity)
+    head = model.head_for(data.classes, Scoring(**options, pooled_only=model.has_pooled_only(data.features)))
+    logits = model.run(head, data.features)
+    return scores_of(model, data, logits, head.probabilities(logits) >= 0.5, options.get("view"))
 
 
-def with_rivals(classifier: PromptClassifier, data: FeatureSet, view: str | None = None) -> FeatureSet:
-    """If the adapter has all the data's classes, its others compete too: a missing class must not make a test easy."""
-    adapter, names = classifier.adapter, class_names(classifier.adapter, data.classes)
-    candidates = [classes for name, classes in adapter.state.views.items() if view in (None, name)]
+def scores_of(model: AdaptedModel, data: FeatureSet, logits: Tensor, answered: Tensor, view: str | None) -> Scores:
+    zero_shot = model.zero_shot_logits(data.features, data.classes, view)
+    if data.multi_label:
+        return TagScores(data, logits, zero_shot, answered, _name_similarity(model, data.classes))
+    return ClassScores(data, logits, zero_shot)
+
+
+def among_all_classes(model: AdaptedModel, data: FeatureSet, view: str | None = None) -> FeatureSet:
+    """If the adapter has all the data's classes, its others compete too: a missing class must not make a test easy.
+
+    Data that never names a tag says nothing of it, so tags stay as they are.
+    """
+    names = model.class_names(data.classes)
+    candidates = [classes for name, classes in model.adapter.views.items() if view in (None, name)]
     if len(candidates) > 1 and not any(None not in classes.find(names) for classes in candidates):
-        candidates = [ClassList(class_names(adapter, classifier.classes))]
-    for classes in candidates:
+        candidates = [ClassList(model.class_names(model.labels()))]
+    for classes in [] if data.multi_label else candidates:
         places = [place for place in classes.find(names) if place is not None]
         if len(set(places)) == len(names) < len(classes.names):
             typed = dict(zip(places, data.classes, strict=True))
             labels = [typed.get(place, name.label) for place, name in enumerate(classes.names)]
-            if not data.multi_label:
-                return replace(data, classes=labels, labels=torch.tensor(places)[data.labels])
-            present = torch.zeros(len(data), len(labels), dtype=torch.bool)
-            return replace(data, classes=labels, labels=present.index_copy(1, torch.tensor(places), data.labels))
+            return replace(data, classes=labels, labels=torch.tensor(places)[data.labels])
     return data
 
 
@@ -102,8 +151,7 @@ def unseen_rows(data: FeatureSet, trained_ids: Tensor) -> Tensor:
     return unseen
 
 
-def _name_similarity(classifier: PromptClassifier, labels: Sequence[str]) -> Tensor:
-    table = classifier.adapter.backbone.token_table.weight.detach()
-    names = class_names(classifier.adapter, labels)
-    embeddings = unit(torch.stack([table[list(name.token_ids)].float().mean(0) for name in names])).cpu()
+def _name_similarity(model: AdaptedModel, labels: Sequence[str]) -> Tensor:
+    table, (names, _) = model.backbone.token_table.weight.detach(), model.described(model.class_names(labels), None)
+    embeddings = unit(torch.stack([table[list(name.texts[0])].float().mean(0) for name in names])).cpu()
     return embeddings @ embeddings.T

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 
 from ..adapter.card import Result
-from ..adapter.naming import class_names
-from ..adapter.prediction import Scoring
+from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.views import pair_name
-from ..classifier import PromptClassifier
 from ..data.columns import plain
+from ..data.features import ImageEncoder
 from ..data.labelled import LabelledImages
 from ..data.sources import describe, read_test_rows
 from ..data.splits import ReadOptions, load_splits
 from ..messages import some
-from .report import score, unseen_rows, with_rivals
+from .report import among_all_classes, score, unseen_rows
 
 
 class Test:
@@ -25,16 +24,21 @@ class Test:
 
     def __init__(
         self,
-        classifier: PromptClassifier,
+        model: AdaptedModel,
+        encoder: ImageEncoder,
         dataset: Any,
         reading: ReadOptions,
         split: str | None,
         classes: Sequence[str] | None,
         scoring: Scoring,
     ) -> None:
-        self.classifier, self.scoring, self.has_choice = classifier, scoring, bool(classes)
+        self.model, self.encoder, self.scoring, self.has_choice = model, encoder, scoring, bool(classes)
+        reading = replace(reading, as_tags=model.adapter.multi_label)
         splits = load_splits(dataset, reading)
-        columns, views = {plain(name) for rows in splits.values() for name in rows.column_names}, list(classifier.views)
+        columns, views = (
+            {plain(name) for rows in splits.values() for name in rows.column_names},
+            list(model.adapter.views),
+        )
         in_columns = reading.label_column is None and len(views) > 1 and {plain(view) for view in views} <= columns
 
         def rows_of(column: str | None) -> tuple[str, LabelledImages]:
@@ -45,13 +49,8 @@ class Test:
         self.split, rows = rows_of((scoring.view or views[0]) if in_columns else reading.label_column)
         rows = self._as_pairs(rows) if self.by_view else rows
         self.rows = _among(rows, classes) if classes else rows
-        class_names(classifier.adapter, self.rows.classes)  # a bad name stops us before encoding
-        if (
-            self.split == "train"
-            and not split
-            and classifier.adapter.state.recipes.keys() < {*views}
-            and classifier.classes
-        ):
+        model.class_names(self.rows.classes)  # a bad name stops us before encoding
+        if self.split == "train" and not split and model.adapter.recipes.keys() < {*views} and model.adapter.classes:
             warnings.warn(
                 "The data has no test split. If the adapter trained on it, this is training accuracy.", stacklevel=2
             )
@@ -61,27 +60,23 @@ class Test:
         return describe({self.split: self.rows})
 
     def run(self, list_mistakes: bool = False) -> tuple[dict[str, Any], list[Result]]:
-        classifier, scoring = self.classifier, self.scoring
-        data = self.rows.encode(classifier.encoder)
-        unseen = unseen_rows(data, classifier.adapter.state.image_ids)
+        model, scoring = self.model, self.scoring
+        data = self.rows.encode(self.encoder)
+        unseen = unseen_rows(data, model.adapter.image_ids)
         rows, data = (self.rows.select(unseen), data.select(unseen)) if unseen.any() else (self.rows, data)
         options = {"prompt_only": scoring.prompt_only, "samples": scoring.samples}
-        among = data if self.has_choice else with_rivals(classifier, data, scoring.view)
-        scores = score(classifier, among, view=scoring.view, **options)
+        among = data if self.has_choice else among_all_classes(model, data, scoring.view)
+        scores = score(model, among, view=scoring.view, **options)
         figures = {"split": self.split, **scores.figures()}
 
         for view, of_view in self.by_view.items():
             labels = of_view.labels[torch.isin(of_view.positions, rows.positions)]
-            alone = with_rivals(classifier, replace(data, labels=labels, classes=of_view.classes), view)
-            figures.setdefault("views", {})[view] = score(classifier, alone, view=view, **options).figures()
+            alone = among_all_classes(model, replace(data, labels=labels, classes=of_view.classes), view)
+            figures.setdefault("views", {})[view] = score(model, alone, view=view, **options).figures()
         if list_mistakes:
             figures["mistakes"] = [
-                {
-                    "image": rows.name_of(row),
-                    "label": rows.label_of(row),
-                    "predicted": among.classes[int(scores.logits[row].argmax())],
-                }
-                for row in scores.wrong_rows()
+                {"image": rows.name_of(row), "label": rows.label_of(row), "predicted": answer}
+                for row, answer in scores.mistakes().items()
             ]
         return figures, scores.results("", self.split)
 
@@ -97,7 +92,7 @@ class Test:
         pairs, places = labels.unique(dim=0, return_inverse=True)
         names = [
             pair_name(
-                self.classifier.adapter.state,
+                self.model.adapter,
                 {view: one.classes[index] for (view, one), index in zip(self.by_view.items(), pair, strict=True)},
             )
             for pair in pairs.tolist()

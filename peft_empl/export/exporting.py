@@ -16,9 +16,10 @@ from huggingface_hub import ModelCardData
 
 from ..adapter.card import LISTED_CLASSES, is_on_hub, template
 from ..adapter.files import commit, name_of, reader_of
+from ..adapter.model import AdaptedModel
 from ..adapter.notes import EXPORT_CARD, Read, card_files
 from ..backbones.engines import import_extra
-from ..classifier import PromptClassifier
+from ..data.features import ImageEncoder
 from ..data.images import ImageSource, open_image, path_of
 from ..heads.head import ProductHead
 from ..messages import counted
@@ -45,23 +46,28 @@ class Agreement:
 class Export:
     def __init__(
         self,
-        classifier: PromptClassifier,
+        model: AdaptedModel,
+        encoder: ImageEncoder,
         classes: Sequence[str] | None = None,
         allow_none: bool = False,
         int8_images: Sequence[ImageSource] | None = None,
     ) -> None:
-        """The classifier is in float32."""
+        """The model is in float32."""
         for module in ("onnxscript", *(["nncf", "onnxruntime"] if int8_images is not None else [])):
             import_extra(module, "export")
-        if classifier.adapter.settings.prediction_samples:
+        if model.adapter.settings.prediction_samples:
             raise ValueError("Sampled prediction (`prediction_samples`) runs the text tower, so it cannot be exported.")
-        if allow_none and classifier.multi_label:
+        if allow_none and model.adapter.multi_label:
             raise ValueError("A multi-label adapter can already give no label, so `--allow_none` has no use.")
-        self.classifier, self.head, self.allow_none = classifier, classifier.head(classes), allow_none
+        self.adapter, self.encoder, self.head, self.allow_none = (
+            model.adapter,
+            encoder,
+            model.head_for(classes),
+            allow_none,
+        )
         self.views, self.is_int8 = self._views(), int8_images is not None
         self.agreement: Agreement | None = None
 
-        encoder = classifier.encoder
         graph = Graph(encoder.backbone.tower(encoder.layers.blocks), self.head, allow_none)
         if self.is_int8 and sum(weight.nbytes for weight in graph.parameters()) > MAX_BYTES_IN_ONE_FILE:
             raise ValueError("`--int8` takes image towers of up to 2 GB.")
@@ -69,7 +75,7 @@ class Export:
         texts = {
             LABELS_FILE: json.dumps(self.head.names, indent=0) + "\n",
             **({VIEWS_FILE: json.dumps(self.views, indent=0) + "\n"} if self.views else {}),
-            PROCESSOR_FILE: classifier.processor.image_processor.to_json_string(),
+            PROCESSOR_FILE: encoder.image_processor.to_json_string(),
             SCRIPT_FILE: self._script(),
         }
         with tempfile.TemporaryDirectory() as scratch:
@@ -100,20 +106,20 @@ class Export:
         if not isinstance(self.head, ProductHead):
             return {}
         heads: Any = self.head.views
-        views = zip(self.classifier.views, heads, self.head.indices.tolist(), strict=True)
+        views = zip(self.adapter.views, heads, self.head.indices.tolist(), strict=True)
         return {view: [head.names[index] for index in indices] for view, head, indices in views}
 
     def _script(self) -> str:
         """It takes the very code that turns our images upright, so that it cannot drift from it."""
         source = files(__package__).joinpath("script.py").read_text(encoding="utf-8")
         pixels = files("peft_empl.data").joinpath("pixels.py").read_text(encoding="utf-8").partition("\n\n")[2]
-        settings = {"MULTI_LABEL": self.classifier.multi_label, "INT8": self.is_int8, "HAS_VIEWS": bool(self.views)}
+        settings = {"MULTI_LABEL": self.adapter.multi_label, "INT8": self.is_int8, "HAS_VIEWS": bool(self.views)}
         for name, value in settings.items():
             source = source.replace(f"{name} = False", f"{name} = {value}")
         return source.replace("from ..data.pixels import as_displayed\n", pixels + "\n")
 
     def _card(self, name: str, license: str | None) -> str:
-        base_model = self.classifier.adapter.state.origin.base_model_name_or_path
+        base_model = self.adapter.origin.base_model_name_or_path
         header = ModelCardData(
             library_name="onnx",
             base_model=base_model if is_on_hub(base_model) else None,
@@ -126,7 +132,7 @@ class Export:
             name=name,
             base_model=base_model if is_on_hub(base_model) else Path(base_model or "a model").name,
             export=self,
-            side=self.classifier.encoder.backbone.model.config.vision_config.image_size,
+            side=self.encoder.backbone.model.config.vision_config.image_size,
             listed=LISTED_CLASSES,
         )
 
@@ -141,7 +147,7 @@ class Export:
             outputs = run(np.stack([reading.result() for _, reading in batch]))
             answers += [set(script["chosen"](*row)) for row in zip(*outputs, strict=True)]
 
-        encoder = self.classifier.encoder
+        encoder = self.encoder
         logits = self.head(features := encoder.encode_cached(images).features.to(encoder.backbone.device))
         exact = [self.head.probabilities(logits), *([self.head.fits_none(features, logits)] if self.allow_none else [])]
         expected = [set(script["chosen"](*row)) for row in zip(*(one.cpu().numpy() for one in exact), strict=True)]

@@ -1,1 +1,1 @@
-"""From what an adapter knows and a list of names to a `Head`. Functions of tensors: no PEFT, no datasets."""
+"""Statistics of image features, and the heads that turn a feature into scores. Functions of tensors only."""

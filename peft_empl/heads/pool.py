@@ -1,4 +1,4 @@
-"""Soft labels for a pool of unlabelled images. `docs/methods.md` explains each step."""
+"""Pseudo-labels for a pool of unlabelled images. `docs/methods.md` explains each step."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

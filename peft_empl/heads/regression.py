@@ -28,9 +28,12 @@ def regress(statistics: ClassStatistics, ridge: float) -> tuple[Tensor, Tensor]:
     return weight, shares - weight @ centre
 
 
-def draw_features(statistics: ClassStatistics, per_class: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def draw_features(
+    statistics: ClassStatistics, per_class: int | Tensor, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
     """Draws from N(m_c, Σ) for every class, and their labels."""
     labels, size = torch.arange(len(statistics.means)).repeat_interleave(per_class), statistics.size
-    covariance = (statistics.scatter() + USUAL_SPREAD / size * torch.eye(size)) / (statistics.degrees_of_freedom + 1)
-    noise = torch.randn(len(labels), size, generator=generator) @ torch.linalg.cholesky(covariance).float().T
+    along_factors = torch.randn(len(labels), len(statistics.factors), generator=generator) @ statistics.factors.float()
+    elsewhere = torch.randn(len(labels), size, generator=generator) * (statistics.residual + USUAL_SPREAD / size).sqrt()
+    noise = (along_factors + elsewhere.float()) / (statistics.degrees_of_freedom + 1) ** 0.5
     return statistics.means.float()[labels] + noise, labels

@@ -27,6 +27,10 @@ class ClassStatistics:
         return (self.counts - 1).clamp(min=0).sum().item()
 
     @property
+    def is_soft(self) -> bool:
+        return bool((self.counts != self.counts.round()).any())
+
+    @property
     def trace(self) -> float:
         return (self.factors.square().sum() + self.residual.sum()).item()
 
@@ -40,6 +44,16 @@ class ClassStatistics:
     def first(self, size: int) -> "ClassStatistics":
         """The statistics of the features' first dimensions."""
         return ClassStatistics(self.counts, self.means[:, :size], self.factors[:, :size], self.residual[:size])
+
+    def regrouped(self, places: Tensor, num_classes: int) -> "ClassStatistics":
+        """Each class moves to its place. Those with the same place merge, and those at −1 are dropped.
+
+        A dropped class's share of the scatter cannot be taken out, so the scatter shrinks to the images that are left.
+        """
+        kept, sizes = places >= 0, self.counts if self.is_soft else (self.counts - 1).clamp(min=0)
+        share = sizes[kept].sum() / sizes.sum().clamp(min=1e-12) if not kept.all() else torch.ones(())
+        rest = ClassStatistics(self.counts[kept], self.means[kept], self.factors * share.sqrt(), self.residual * share)
+        return merge([rest], [places[kept]], num_classes)
 
 
 def measure(batches: Iterable[tuple[Tensor, Tensor]], num_classes: int) -> ClassStatistics:
@@ -94,14 +108,14 @@ def merge(parts: Sequence[ClassStatistics], classes: Sequence[Tensor], num_class
     return ClassStatistics(counts, means, factors, torch.stack([part.residual for part in parts]).sum(0))
 
 
-def subtract(whole: ClassStatistics, part: ClassStatistics, block_sizes: Sequence[int]) -> ClassStatistics:
+def subtract(whole: ClassStatistics, part: ClassStatistics, block_sizes: Sequence[int], rank: int) -> ClassStatistics:
     """Undo a `merge` with exact statistics of the same classes. It is exact unless `whole` was truncated since."""
     counts = whole.counts - part.counts
     sums = whole.counts[:, None] * whole.means - part.counts[:, None] * part.means
     means = sums / counts.clamp(min=1)[:, None] * (counts > 0)[:, None]
     between_means = (counts * part.counts / whole.counts.clamp(min=1)).sqrt()[:, None] * (means - part.means)
     removed = torch.cat([part.factors, between_means[part.counts > 0]])
-    return truncate(replace(whole, counts=counts, means=means), block_sizes, without=removed)
+    return truncate(replace(whole, counts=counts, means=means), block_sizes, rank, without=removed)
 
 
 def truncate(
@@ -115,8 +129,7 @@ def truncate(
     signs = torch.where(torch.arange(len(rows)) < len(statistics.factors), 1.0, -1.0).double()
     basis, triangle = torch.linalg.qr(rows.T)
     values, vectors = torch.linalg.eigh(triangle * signs @ triangle.T)
-    is_soft = bool((statistics.counts != statistics.counts.round()).any())
-    rank = min(rank, len(values) if is_soft else round(statistics.degrees_of_freedom), len(values))
+    rank = min(rank, len(values) if statistics.is_soft else round(statistics.degrees_of_freedom), len(values))
     values, vectors = values.flip(0).clamp(min=0), vectors.flip(1)[:, :rank]
     level = values[rank:].sum() / max(statistics.size - rank, 1)
     factors = (values[:rank, None] - level).clamp(min=0).sqrt() * (basis @ vectors).T

@@ -22,7 +22,7 @@ def energy(images: Tensor, texts: Tensor, num_unseen: int, scale: float) -> Tens
 class Chain:
     """A sampler over the image feature `x`, (images, size), and the hidden state `h`, (images, texts, width)."""
 
-    #: From `h` and the tensors that all images share (keys and values) to (images, classes, size) features.
+    #: From `h` and the tensors that all images share (such as keys and values) to (images, classes, size) features.
     text_features: Callable[..., Tensor]
     num_unseen: int
     scale: float
@@ -55,7 +55,10 @@ class Chain:
 
         Here `h` is (texts, width): every image starts from the same state.
         """
-        leaves = [tensor.detach().requires_grad_() for tensor in (h, *shared)]
+        leaves = [
+            h.detach().requires_grad_(),
+            *(tensor.detach().requires_grad_(tensor.requires_grad) for tensor in shared),
+        ]
         total = h.new_zeros(())
         for group in x.detach().split(max(PAIRS_AT_ONCE // len(h), 1)):
             start = h.detach().expand(len(group), -1, -1)
@@ -64,8 +67,8 @@ class Chain:
         # Worth zero, and has the gradient that the sweeps found.
         linear = h.new_zeros(())
         for tensor, leaf in zip((h, *shared), leaves, strict=True):
-            assert leaf.grad is not None
-            linear = linear + (tensor * leaf.grad).sum()
+            if leaf.grad is not None:
+                linear = linear + (tensor * leaf.grad).sum()
         return (total + (linear - linear.detach())) / (self.steps * len(x))
 
     def _descend(self, state: Tensor, energy: Tensor, normal: Callable[[Tensor], Tensor]) -> Tensor:
@@ -92,7 +95,7 @@ class Chain:
                 next_x = states[step + 1][0]  # x moves first, so h's update saw the next x
                 (slope,) = torch.autograd.grad(self.energy(next_x, texts), h, create_graph=True)
                 objective = objective - self.step_size / 2 * (to_h * slope).sum()
-            objective.backward(inputs=[h, *shared])
+            objective.backward(inputs=[h, *(tensor for tensor in shared if tensor.requires_grad)])
             assert h.grad is not None
             to_h = h.grad
         start.backward(to_h.sum(0))

@@ -13,12 +13,8 @@ def class_logits(images: Tensor, texts: Tensor, scale: float) -> Tensor:
         return scale * unit(images).to(texts.dtype) @ texts.mean(1).T
 
 
-def coop_loss(images: Tensor, texts: Tensor, labels: Tensor, scale: float) -> Tensor:
-    return F.cross_entropy(class_logits(images, texts, scale), labels)
-
-
-def proda_loss(images: Tensor, texts: Tensor, labels: Tensor, scale: float) -> Tensor:
-    """ProDA's upper bound on the expected cross-entropy under each class's distribution of prompts."""
+def proda_logits(images: Tensor, texts: Tensor, labels: Tensor, scale: float) -> Tensor:
+    """Their cross-entropy is ProDA's upper bound on the expected one under each class's distribution of prompts."""
     deviations = texts - texts.mean(1, keepdim=True)
     squares = unit(images).to(texts.dtype).square()
     with torch.autocast(images.device.type, enabled=False):
@@ -26,7 +22,7 @@ def proda_loss(images: Tensor, texts: Tensor, labels: Tensor, scale: float) -> T
         own = squares @ deviations.square().sum(1).T
         cross = (squares[:, None] * deviations.index_select(0, labels)).flatten(1) @ deviations.flatten(1).T
         spread = (own + own.gather(1, labels[:, None]) - 2 * cross) / (texts.shape[1] + 1)
-    return F.cross_entropy(class_logits(images, texts, scale) + scale**2 / 2 * spread, labels)
+    return class_logits(images, texts, scale) + scale**2 / 2 * spread
 
 
 def orthogonality(prompts: Tensor) -> Tensor:

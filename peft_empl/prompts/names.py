@@ -1,28 +1,40 @@
-"""Class names: read as words for the model, reported as typed."""
+"""Classes: a label, which answers carry, and texts, which the model reads. By default the text is the label."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from ..backbones import TokenId, TokenIds
+from ..backbones.loading import tokenize
+from ..data.words import read_as_words
 
 Tokens = Annotated[tuple[TokenId, ...], Field(min_length=1)]
 
 # As in "hot-dog", "St. Bernard" and "men's", but not in "A-" or "1.5".
 _MERE_PUNCTUATION = re.compile(r"(?<=[^\W\d])(?:[-'\u2019.,](?=[^\W\d]|\s)|\.$)")
+_NUMBERED = ("class", "label", "item", "type", "category", "group", "product", "code")
+
+
+@dataclass(frozen=True)
+class Description:
+    text: str
+    token_ids: Tokens
 
 
 @dataclass(frozen=True)
 class ClassName:
     label: str  # as typed
-    text: str  # as read
-    token_ids: Tokens  # of the text
+    text: str  # the label as words
+    token_ids: Tokens  # of those words
     typed_ids: tuple[TokenId, ...] | None  # of the label, where they differ
+    #: What the model reads in place of the label.
+    descriptions: tuple[Description, ...] = ()
 
     @classmethod
     def of_tokens(cls, token_ids: TokenIds) -> "ClassName":
@@ -31,29 +43,97 @@ class ClassName:
 
     @cached_property
     def identity(self) -> tuple[str, TokenIds]:
-        """Equal for two spellings of one class. Tokens alone would not do: SigLIP's drop the sign of "A+"."""
+        """Equal for two spellings of one label. Tokens alone would not do: SigLIP's drop the sign of "A+"."""
         return _MERE_PUNCTUATION.sub("", self.text), self.token_ids
 
+    @property
+    def wordings(self) -> tuple[Description, ...]:
+        return self.descriptions or (Description(self.text, self.token_ids),)
 
-def are_codes(classes: Sequence[ClassName]) -> bool:
-    """Whether all the names, such as `0` or `n01440764`, say nothing about their classes."""
-    return all(re.fullmatch(r"([a-z]|class |label )?\d+", name.text) for name in classes)
+    @cached_property
+    def texts(self) -> tuple[TokenIds, ...]:
+        return tuple(one.token_ids for one in self.wordings)
+
+    @property
+    def is_bare_code(self) -> bool:
+        return not self.descriptions and is_code(self.label)
+
+    def described(self, descriptions: Iterable[Description]) -> "ClassName":
+        """With these texts, each once and in a fixed order."""
+        distinct = {one.token_ids: one for one in sorted(descriptions, key=lambda one: one.text, reverse=True)}
+        texts = () if list(distinct) == [self.token_ids] else tuple(sorted(distinct.values(), key=lambda one: one.text))
+        return replace(self, descriptions=texts)
+
+    def united(self, other: "ClassName") -> "ClassName":
+        """With the texts of both. A code is no text worth keeping."""
+        if self.descriptions == other.descriptions:
+            return self
+        return self.described(text for name in (self, other) if not name.is_bare_code for text in name.wordings)
+
+
+def is_code(label: str) -> bool:
+    """Whether a label, such as `SKU-2210`, `class 3` or `XKB`, holds no word that could describe an image."""
+    runs = re.findall(r"[^\W\d_]+", label)
+    if re.search(r"\d", label):
+        return all(len(run) < 3 or run.isupper() or run.lower() in (*_NUMBERED, "sku") for run in runs)
+    return all(run.isascii() and not re.search("[aeiouy]", run.lower()) for run in runs)
+
+
+def are_numbers(classes: Sequence[ClassName]) -> bool:
+    """Whether all that the model reads is such as `0` or `n01440764`, which cannot even tell the classes apart."""
+    return all(re.fullmatch(r"([a-z]|class |label )?\d+", one.text) for name in classes for one in name.wordings)
+
+
+def read_name(tokenizer: Any, label: str, descriptions: Sequence[str], max_tokens: int) -> ClassName:
+    texts = [read_as_words(text) for text in (label, *descriptions)]
+    own, *others = ids = tokenize(tokenizer, texts)
+    unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
+    for text, tokens in list(zip((label, *descriptions), ids, strict=True))[bool(descriptions) :]:
+        if not tokens:
+            raise ValueError(f"The class name {text!r} holds nothing that the tokenizer can read.")
+        if len(tokens) > max_tokens:
+            raise ValueError(f"The class name {text!r:.80} takes {len(tokens)} tokens; the model reads {max_tokens}.")
+        if unknown in tokens:
+            warnings.warn(f"The tokenizer cannot spell all of the class name {text!r}.", stacklevel=2)
+    typed = tuple(tokenizer(label, add_special_tokens=False, verbose=False)["input_ids"])
+    name = ClassName(str(label), texts[0], own or others[0], None if typed == own else typed)
+    return name.described(map(Description, texts[1:], others))
+
+
+def read_alike(first: ClassName, second: ClassName) -> ValueError:
+    return ValueError(f"The classes {first.label!r} and {second.label!r} read alike to the model; rename one.")
+
+
+def check_distinct(names: Sequence[ClassName], with_images: Sequence[bool]) -> None:
+    """Only their images can tell apart two classes of the same texts."""
+    first: dict[tuple[TokenIds, ...], int] = {}
+    for index, name in enumerate(names):
+        earlier = first.setdefault(name.texts, index)
+        if earlier != index and name.label and not (with_images[earlier] and with_images[index]):
+            raise read_alike(names[earlier], name)
 
 
 class ClassList:
-    """Distinct classes in order of first appearance, and which of them a name means."""
+    """Distinct classes in order of first appearance, each with all its texts, and which of them a name means."""
 
     def __init__(self, names: Iterable[ClassName]) -> None:
         self.names: list[ClassName] = []
-        self.by_tokens: dict[TokenIds, list[int]] = defaultdict(list)
         self._by_identity: dict[tuple[str, TokenIds], int] = {}
         self._by_label: dict[str, int] = {}
         for name in names:
-            index = self._by_identity.setdefault(name.identity, len(self.names))
-            self._by_label.setdefault(name.label, index)
-            if index == len(self.names):
+            if (index := self.index(name)) is None:
+                index = self._by_identity[name.identity] = len(self.names)
                 self.names.append(name)
-                self.by_tokens[name.token_ids].append(index)
+            self.names[index] = self.names[index].united(name)
+            self._by_label.setdefault(name.label, index)
+        #: The classes that have these tokens as their label or as a text.
+        self.by_tokens: dict[TokenIds, list[int]] = defaultdict(list)
+        for index, name in enumerate(self.names):
+            for tokens in {name.token_ids, *name.texts}:
+                self.by_tokens[tokens].append(index)
+
+    def labelled(self, label: str) -> ClassName | None:
+        return self.names[self._by_label[label]] if label in self._by_label else None
 
     def index(self, name: ClassName) -> int | None:
         """The class of exactly this label, or of another spelling of it."""
@@ -61,11 +141,17 @@ class ClassList:
 
     def find(self, names: Sequence[ClassName]) -> list[int | None]:
         """As `index`, and failing that the one class that the model reads alike, unless another name has taken it."""
-        exact = [self.index(name) for name in names]
-        taken = set(exact)
+        places = [self.index(name) for name in names]
+        taken = set(places)
+        for position, name in enumerate(names):
+            alike = self.by_tokens.get(name.texts[0], []) if len(name.texts) == 1 else []
+            if places[position] is None and len(alike) == 1 and alike[0] not in taken:
+                places[position] = alike[0]
+        return places
 
-        def alike(name: ClassName) -> int | None:
-            candidates = self.by_tokens.get(name.token_ids, [])
-            return candidates[0] if len(candidates) == 1 and candidates[0] not in taken else None
-
-        return [alike(name) if index is None else index for name, index in zip(names, exact, strict=True)]
+    def described(self, names: Sequence[ClassName]) -> list[ClassName]:
+        """A name that brings no description takes those of its class."""
+        return [
+            name if name.descriptions or place is None else replace(name, descriptions=self.names[place].descriptions)
+            for name, place in zip(names, self.find(names), strict=True)
+        ]

@@ -5,10 +5,11 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from ..tuner import EMPLConfig
+from ..settings import preset
 
-#: The recipe from `FULL_SHOTS` images a class upward.
-FULL_SHOTS, FULL_STEPS, FULL_LEARNING_RATE = 16, 30, 0.05
+FULL_SHOTS = 16
+#: The steps and the learning rate at one image a class, and from `FULL_SHOTS` upward.
+TOKEN_SCHEDULE, DEEP_SCHEDULE = ((7.5, 0.0125), (30, 0.05)), ((40, 0.1), (40, 0.1))
 
 #: What a preset of `EMPLConfig` needs from the optimiser.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -26,12 +27,18 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclass
 class EMPLTrainingArguments(TrainingArguments):
-    """`TrainingArguments` with the default recipe. Unless given, the steps and the learning rate follow the data."""
+    """`TrainingArguments` with the default recipe. Unless given, the steps and the learning rate follow the data.
+
+    Args:
+        label_column: The column of labels. None finds it by name or type.
+        image_column: The same for the images.
+        class_statistics: False keeps a bare prompt.
+        fast_steps: Run the text tower of input tokens in bfloat16. None: where the hardware has matrix units for it.
+    """
 
     label_column: str | None = None
     image_column: str | None = None
     class_statistics: bool = True
-    #: Run the text tower in bfloat16. None: where the hardware has matrix units for it. The context stays float32.
     fast_steps: bool | None = None
 
     learning_rate: float | None = None
@@ -49,6 +56,8 @@ class EMPLTrainingArguments(TrainingArguments):
     remove_unused_columns: bool = False
     dataloader_pin_memory: bool = False
     ddp_find_unused_parameters: bool | None = False
+    # Every process gets the same images.
+    average_tokens_across_devices: bool = False
 
     def __post_init__(self) -> None:
         if self.max_steps < -1:
@@ -58,17 +67,25 @@ class EMPLTrainingArguments(TrainingArguments):
         self.label_names = ["labels"]
         super().__post_init__()
 
-    def for_shots(self, shots: float) -> "EMPLTrainingArguments":
+    def for_shots(self, shots: float, is_deep: bool) -> "EMPLTrainingArguments":
         """A copy with no setting left open. With few images a class the context moves less, or it would overfit."""
-        filled, scale = copy.copy(self), math.sqrt(min(shots / FULL_SHOTS, 1))
+        filled, share = copy.copy(self), math.log(min(max(shots, 1), FULL_SHOTS), FULL_SHOTS)
+        ends = zip(*(DEEP_SCHEDULE if is_deep else TOKEN_SCHEDULE), strict=True)
+        steps, learning_rate = (few * (many / few) ** share for few, many in ends)
         if self.learning_rate is None:
-            filled.learning_rate = FULL_LEARNING_RATE * scale
+            filled.learning_rate = round(learning_rate, 6)
         if self.max_steps < 0 and not self.num_train_epochs:
-            filled.max_steps = round(FULL_STEPS * scale)
+            filled.max_steps = round(steps)
         return filled
 
     @classmethod
     def from_preset(cls, name: str, output_dir: str, **changes: Any) -> "EMPLTrainingArguments":
-        """The optimiser's settings that go with `EMPLConfig.from_preset(name)`."""
-        EMPLConfig.from_preset(name)  # refuses an unknown name
+        """The optimiser's settings that go with `EMPLConfig.from_preset(name)`.
+
+        Args:
+            name: The preset's.
+            output_dir: Where the adapter is saved.
+            changes: Arguments that differ from it.
+        """
+        preset(name)  # refuses an unknown name
         return cls(output_dir, **{**PRESETS.get(name, {}), **changes})

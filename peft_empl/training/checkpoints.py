@@ -8,15 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
-from ..adapter.files import CONFIG_FILE, WEIGHTS_FILE, holds_adapter, reader_of
+from ..adapter.adapter import Adapter
+from ..adapter.files import CONFIG_FILE, WEIGHTS_FILE, reader_of
 from ..adapter.notes import ADAPTER_CARD, README, has_notes
-from ..adapter.state import AdapterState
 from ..cache import digest
 from ..data.features import FeatureSet
-from ..tuner.saved import SavedAdapter
 from ..writing import DRAFT, replacing
 
 #: The Trainer writes this last.
@@ -78,8 +76,7 @@ class _Keeper(TrainerCallback):
 
 
 def is_ours(folder: Path) -> bool:
-    """The first release's have no digest."""
-    return folder.is_dir() and ((folder / DATA_FILE).is_file() or holds_adapter(reader_of(folder)))
+    return (folder / DATA_FILE).is_file()
 
 
 def is_whole(folder: Path) -> bool:
@@ -102,16 +99,13 @@ def to_resume(output_dir: str, asked: str | bool) -> str:
     return str(max(whole, key=_age_order))
 
 
-def check_same_run(folder: str, present: AdapterState, data_digest: str) -> None:
-    saved, recorded = SavedAdapter.load(folder).state, Path(folder, DATA_FILE)
+def check_same_run(folder: str, present: Adapter, data_digest: str) -> None:
+    saved, recorded = Adapter.load(folder), Path(folder, DATA_FILE)
     same_classes = [part.classes for part in saved.parts] == [part.classes for part in present.parts]
-    # The first release's checkpoints have no digest.
-    same_images = (
-        recorded.read_text() == data_digest if recorded.exists() else torch.equal(saved.image_ids, present.image_ids)
-    )
-    if not (same_classes and same_images):
+    if not (same_classes and recorded.is_file() and recorded.read_text() == data_digest):
         raise ValueError(f"Cannot resume from {folder!r}: it was made on other images or classes.")
-    if saved.contexts.shape != present.contexts.shape:
+    layouts = [[part.context and part.context.layout for part in one.parts] for one in (saved, present)]
+    if layouts[0] != layouts[1]:
         raise ValueError(f"Cannot resume from {folder!r}: its context has another shape.")
 
 

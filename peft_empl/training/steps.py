@@ -12,15 +12,15 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
-from ..adapter.model import Adapter, TextPass, run_here
+from ..prompts.encoder import TextEncoder, TextPass, run_here
 
 
 class FeatureBatches(torch.utils.data.Dataset):
     """An epoch's batches of features. Every process gets the same ones, as they share out class names, not images."""
 
-    def __init__(self, input_ids: Tensor, features: Tensor, labels: Tensor, size: int, seed: Callable[[], int]) -> None:
+    def __init__(self, features: Tensor, labels: Tensor, size: int, seed: Callable[[], int]) -> None:
         """`seed` gives the seed of the present epoch's order."""
-        self.input_ids, self.features, self.labels = input_ids, features, labels
+        self.features, self.labels = features, labels
         self.size, self.seed = size, seed
 
     def __len__(self) -> int:
@@ -29,7 +29,7 @@ class FeatureBatches(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(self.seed()))
         rows = order.tensor_split(len(self))[index]
-        return {"input_ids": self.input_ids, "image_embeds": self.features[rows], "labels": self.labels[rows]}
+        return {"image_embeds": self.features[rows], "labels": self.labels[rows]}
 
     def loader(self) -> DataLoader:
         # With a generator of its own, a loader leaves the steps' random numbers alone.
@@ -37,7 +37,7 @@ class FeatureBatches(torch.utils.data.Dataset):
 
 
 @contextmanager
-def texts_shared_out(adapter: Adapter, accelerator: Any) -> Iterator[None]:
+def texts_shared_out(encoder: TextEncoder, accelerator: Any) -> Iterator[None]:
     """Each process encodes its share of a step's texts and gathers the rest, so all compute the same loss."""
     count, index = accelerator.num_processes, accelerator.process_index
 
@@ -53,11 +53,11 @@ def texts_shared_out(adapter: Adapter, accelerator: Any) -> Iterator[None]:
             results.append(torch.cat([whole[:start], own, whole[end:]])[: len(ids)])
         return results
 
-    adapter.run_pass = run_shared if count > 1 else run_here
+    encoder.run_pass = run_shared if count > 1 else run_here
     try:
         yield
     finally:
-        adapter.run_pass = run_here
+        encoder.run_pass = run_here
 
 
 class Progress(TrainerCallback):

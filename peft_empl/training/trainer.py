@@ -4,41 +4,52 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import EvalPrediction, PrinterCallback, ProgressCallback, Trainer, set_seed
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 
-from ..adapter.card import Card, Result
+from ..adapter.adapter import Adapter
+from ..adapter.batch import Outcome
+from ..adapter.card import Result
 from ..adapter.files import check_can_push, check_can_save
-from ..adapter.learning import Intake
-from ..adapter.naming import class_names
+from ..adapter.formats import CONTEXT_NAMES
+from ..adapter.learning import add_images, add_names, drop_statistics, fit_label_threshold, note_column, set_task
+from ..adapter.opening import draw_sampling_names
 from ..backbones.engines import bfloat16_pays
 from ..backbones.loading import load_processor
-from ..cache import digest
-from ..classifier import PromptClassifier
-from ..data.features import FeatureSet
+from ..data.descriptions import read_descriptions
+from ..data.features import FeatureSet, ImageEncoder
 from ..data.labelled import LabelledImages
 from ..data.splits import ReadOptions
 from ..data.unlabelled import images_of, lacks_labels
-from ..evaluation.report import Scores, score, unseen_rows, with_rivals
-from ..losses.learners import ranking_loss
-from ..tuner.live import active_adapter, snapshot
-from ..tuner.saved import SavedAdapter
+from ..evaluation.report import Scores, among_all_classes, score, unseen_rows
+from ..messages import some
+from ..prompts.names import ClassName, are_numbers, check_distinct
+from ..tuner.live import active_model
 from . import checkpoints
 from .arguments import EMPLTrainingArguments
-from .habits import card_metadata, warn_of_ignored
-from .intake import check_names, fit_label_threshold, take_in
+from .continuing import WITHOUT_STATISTICS
+from .ignored import header_entries, warn_of_ignored
 from .steps import FeatureBatches, Progress, texts_shared_out
 
 
 class EMPLTrainer(Trainer):
     """Trains a model's active prompt adapter. Each image is encoded once, and the steps run on its feature.
 
-    model = get_peft_model(clip, EMPLConfig())
-    trainer = EMPLTrainer(model, EMPLTrainingArguments("out"), train_dataset=rows, processing_class=processor)
-    trainer.train()
-    trainer.save_model()
+        model = get_peft_model(clip, EMPLConfig())
+        trainer = EMPLTrainer(model, EMPLTrainingArguments("out"), train_dataset=rows, processing_class=processor)
+        trainer.train()
+        trainer.save_model()
+
+    Args:
+        model: A CLIP or SigLIP model with both towers, from `get_peft_model`.
+        args: The optimiser's settings and the output folder.
+        train_dataset: Rows with a column of images, or of `image_embeds`, and one of labels or tags.
+        eval_dataset: The same for `evaluate`, or a dictionary of them.
+        processing_class: The model's processor. None: the one stored with the base model.
+        descriptions: From labels to the text or texts that the model reads for each; or a file of those.
+        trainer_options: Those of `transformers.Trainer`. `compute_loss_func(output, labels, num_items_in_batch)` gets
+            the model's output, whose `loss`, `loss_terms` and `logits_per_image` carry their gradients.
     """
 
     def __init__(
@@ -49,36 +60,41 @@ class EMPLTrainer(Trainer):
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
+        descriptions: Any = None,
         **trainer_options: Any,
     ) -> None:
         args = args or EMPLTrainingArguments("empl-adapter")
         if not isinstance(args, EMPLTrainingArguments):
             raise TypeError("`args` must be `EMPLTrainingArguments`.")
         check_can_save(args.output_dir)
-        self.adapter = active_adapter(model)
+        self.adapted = adapted = active_model(model)
+        if not adapted.backbone.is_dual:
+            raise ValueError("Training on images needs a model with both towers, not a text model alone.")
         if processing_class is None:
-            config = self.adapter.config
-            if not (name := config.base_model_name_or_path):
+            if not (name := adapted.config.base_model_name_or_path):
                 raise ValueError("Pass the model's processor as `processing_class`.")
-            processing_class = load_processor(name, config.revision)
+            processing_class = load_processor(name, adapted.config.revision)
         if not (hasattr(processing_class, "tokenizer") and hasattr(processing_class, "image_processor")):
             raise TypeError("`processing_class` must be the model's whole processor, as from `AutoProcessor`.")
-        self.adapter.use_tokenizer(processing_class.tokenizer)
-        self.classifier = PromptClassifier(model, processing_class)
-        warn_of_ignored(self.adapter, args, trainer_options)
+        adapted.text.use_tokenizer(processing_class.tokenizer)
+        warn_of_ignored(adapted.backbone, args, trainer_options)
+        self.encoder = ImageEncoder(adapted.backbone, processing_class.image_processor, adapted.layers)
         #: The training images as the last `train` saw them, and what became of them in the statistics.
         self.train_features: FeatureSet | None = None
-        self.intake: Intake | None = None
+        self.counted: Outcome | None = None
+        self._view, self._descriptions = adapted.adapter.settings.view, read_descriptions(descriptions or {})
         self._results: dict[str, list[Result]] = {}
-        self.card_metadata: dict[str, Any] = {}
         self._terms: dict[str, Tensor] = {}
         self._loaded_best = False
-        self._columns = ReadOptions(args.label_column, args.image_column)
+        self._columns = ReadOptions(args.label_column, args.image_column, as_tags=adapted.adapter.multi_label)
 
         if train_dataset is not None:
             train_dataset = self._read(train_dataset)
+            self._columns = replace(self._columns, as_tags=train_dataset.multi_label)
             counts = train_dataset.counts.float()
-            args = args.for_shots(counts[counts > 0].mean().item())
+            args = args.for_shots(
+                counts[counts > 0].mean().nan_to_num(1).item(), not adapted.adapter.settings.num_virtual_tokens
+            )
         if isinstance(eval_dataset, dict):
             eval_dataset = {name: self._read(rows) for name, rows in eval_dataset.items()}
         elif eval_dataset is not None:
@@ -94,50 +110,70 @@ class EMPLTrainer(Trainer):
     # Training
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
-        args, adapter = self.args, self.adapter
+        args, model = self.args, self.adapted
         checkpoint = checkpoints.to_resume(args.output_dir, resume_from_checkpoint) if resume_from_checkpoint else None
-        data = self._take_in(checkpoint)
-        names = [name.token_ids for name in class_names(adapter, data.classes)]
-        input_ids = adapter.backbone.frame(names, adapter.state.base.special_tokens)[0]
-        pooled, size = data.features[:, : adapter.backbone.feature_size], args.per_device_train_batch_size
-        self._batches = FeatureBatches(
-            input_ids, pooled, data.labels, size, lambda: args.seed + int(self.state.epoch or 0)
-        )
+        data = self._count_images(checkpoint)
+        self._names = model.described(model.class_names(data.classes), self._view)[0]
+        pooled, size = data.features[:, : model.backbone.feature_size], args.per_device_train_batch_size
+        self._batches = FeatureBatches(pooled, data.labels, size, lambda: args.seed + int(self.state.epoch or 0))
 
         set_seed(args.seed)
         with checkpoints.only_our_own(self):
             output = super().train(checkpoint, **kwargs) if args.max_steps else TrainOutput(0, 0.0, {})
         self.model.eval()
-        if data.multi_label:
-            fit_label_threshold(self.classifier, data)
-        adapter.store(replace(adapter.state, history=self._history()))
+        fit_label_threshold(model, data)
+        model.store(replace(model.adapter.with_parts(model.adapter.parts), history=self._history()))
         return output
 
-    def check_data(self) -> Any:
-        """All that can be refused before an image is encoded. Returns the training rows."""
+    def check_data(self) -> tuple[Any, list[ClassName]]:
+        """All that can be refused before an image is encoded. Returns the training rows and their classes."""
         if self.train_dataset is None:
             raise ValueError("Training needs a `train_dataset`.")
-        if self.args.max_steps and not self.adapter.state.contexts.requires_grad:
+        if self.args.max_steps and not any(context.requires_grad for context in self.adapted.parameters):
             raise ValueError("The adapter is frozen; load it with `is_trainable=True`.")
         rows = self.train_dataset.without_empty_classes()
-        check_names(self.adapter, list(rows.classes), rows.multi_label, self._keeps_statistics(rows))
-        return rows
+        if len(rows.classes) < 2 - rows.multi_label:
+            raise ValueError(f"Training needs two classes or more; the data has only {some(rows.classes) or 'none'}.")
+        set_task(self.adapted, rows.multi_label)
+        names = self.adapted.class_names(rows.classes, self._descriptions)
+        described = self.adapted.described(names, self._view)[0]
+        if self.args.class_statistics:
+            self.adapted.check_fresh()
+        else:
+            check_distinct(described, [False] * len(names))
+        if are_numbers(described) or all(name.is_bare_code for name in described):
+            warnings.warn(
+                f"Labels such as {rows.classes[0]!r} mean nothing to the model. Say in words what each class shows, "
+                "with `--descriptions`, to gain from what it knows.",
+                stacklevel=2,
+            )
+        if rows.multi_label and self.args.label_smoothing_factor:
+            warnings.warn("`label_smoothing_factor` is ignored: tags train by a ranking loss.", stacklevel=2)
+        return rows, names
 
-    def _take_in(self, checkpoint: str | None) -> FeatureSet:
-        rows, before = self.check_data(), self.adapter.state
-        data, left_out = self.encode(rows), getattr(rows, "left_out", [])
-        self.intake = take_in(self.adapter, data, left_out, self._keeps_statistics(rows))
+    def _count_images(self, checkpoint: str | None) -> FeatureSet:
+        model, view, before = self.adapted, self._view, self.adapted.snapshot()
+        rows, names = self.check_data()
+        data, model.left_out = self.encode(rows), list(getattr(rows, "left_out", []))
+        if self.args.class_statistics:
+            self.counted = add_images(model, view, names, data)
+        else:
+            if view in model.adapter.recipes:
+                warnings.warn(
+                    f"This run keeps no class statistics, so those that {view!r} had are dropped.", stacklevel=2
+                )
+            drop_statistics(model, view)
+            add_names(model, view, names)
+        note_column(model, view, getattr(rows, "columns", ()))
+        draw_sampling_names(model)
         if checkpoint:
             try:
-                checkpoints.check_same_run(checkpoint, self.adapter.state, checkpoints.digest_of(data))
+                checkpoints.check_same_run(checkpoint, model.adapter, checkpoints.digest_of(data))
             except ValueError:
-                self.adapter.store(before)
+                model.store(before)
                 raise
         self.train_features, self._results, self._loaded_best = data, {}, False
         return data
-
-    def _keeps_statistics(self, rows: Any) -> bool:
-        return self.args.class_statistics and not rows.multi_label
 
     def _read(self, rows: Any) -> LabelledImages | FeatureSet:
         return rows if isinstance(rows, FeatureSet) else LabelledImages.of(rows, self._columns)
@@ -145,9 +181,9 @@ class EMPLTrainer(Trainer):
     def encode(self, rows: LabelledImages | FeatureSet) -> FeatureSet:
         if isinstance(rows, FeatureSet):
             return rows
-        encoder, state = self.classifier.encoder, self.accelerator
+        encoder, state = self.encoder, self.accelerator
         if state.num_processes > 1 and not rows.holds_features:  # each process fills the cache with its share
-            encoder.encode_cached(rows.images[state.process_index :: state.num_processes], self._shows_progress)
+            encoder.encode_cached(rows.images[state.process_index :: state.num_processes], self._shows_progress, {})
             state.wait_for_everyone()
         return rows.encode(encoder, self._shows_progress)
 
@@ -158,20 +194,27 @@ class EMPLTrainer(Trainer):
     def get_train_dataloader(self) -> Any:
         return self._batches.loader()
 
-    def compute_loss(self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, **_: Any) -> Any:
-        backbone = self.adapter.backbone
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        backbone, hook = self.adapted.backbone, self.compute_loss_func
         fast = bfloat16_pays(backbone) if self.args.fast_steps is None else self.args.fast_steps
         precision = torch.autocast(backbone.device.type, torch.bfloat16, enabled=fast)
-        with precision, texts_shared_out(self.adapter, self.accelerator):
-            outputs = model(**inputs, loss_only=True, view=self.adapter.settings.view)
-        self._check_finite("loss", outputs["loss"])
-        self._terms = {name: term for name, term in outputs.items() if name != "loss"}
-        return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
+        options = {"class_names": self._names, "view": self._view, "label_smoothing": self.args.label_smoothing_factor}
+        with precision, texts_shared_out(self.adapted.text, self.accelerator):
+            # The statistics already hold these images, so a loss on their scores would leave nothing to learn.
+            output = model(**inputs, **options, prompt_only=True, loss_only=hook is None)
+        loss = output.loss if hook is None else hook(output, inputs["labels"], num_items_in_batch=num_items_in_batch)
+        self._check_finite("loss", loss)
+        self._terms = {name: term.detach() for name, term in output.loss_terms.items()}
+        return (loss, output) if return_outputs else loss
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
-        if self.accelerator.scaler is None:  # a loss scaler expects overflows, and skips those steps
-            self._check_finite("gradient", self.adapter.state.contexts.grad.abs().max())  # type: ignore[union-attr]
+        # A loss scaler expects overflows, and skips those steps.
+        for context in self.adapted.parameters if self.accelerator.scaler is None else ():
+            if context.grad is not None:
+                self._check_finite("gradient", context.grad.abs().max())
         return loss
 
     def _check_finite(self, name: str, value: Tensor) -> None:
@@ -207,23 +250,28 @@ class EMPLTrainer(Trainer):
 
     def test(self, rows: LabelledImages | FeatureSet, dataset: str, split: str) -> tuple[Scores, bool]:
         """The scores, and whether they are of unseen images. Only such go on the card."""
-        data = with_rivals(self.classifier, self.encode(rows))
-        trained = [self.adapter.state.image_ids, *([self.train_features.ids] if self.train_features else [])]
+        data, view = self._among_all(rows)
+        trained = [self.adapted.adapter.image_ids, *([self.train_features.ids] if self.train_features else [])]
         fair = bool((unseen := unseen_rows(data, torch.cat(trained))).any())
-        scores = score(self.classifier, data.select(unseen) if fair else data)
+        scores = score(self.adapted, data.select(unseen) if fair else data, view=view)
         if fair:
             others = [result for result in self.results if result.split not in (split, None)]
             self.results = others + scores.results(dataset, split)
         return scores, fair
 
+    def _among_all(self, rows: LabelledImages | FeatureSet) -> tuple[FeatureSet, str | None]:
+        """Of a product, rows are taken to be of the view that was trained, if it has their classes."""
+        data, classes = self.encode(rows), self.adapted.adapter.views[self._view]
+        view = None if None in classes.find(self.adapted.class_names(data.classes)) else self._view
+        return among_all_classes(self.adapted, data, view), view
+
     def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> Any:
         """Logits for every row, with or without labels."""
         if not isinstance(test_dataset, FeatureSet | LabelledImages) and lacks_labels(test_dataset, self._columns):
-            encoded = self.classifier.encoder.encode_cached(
-                images_of(test_dataset, self._columns), self._shows_progress
-            )
-            return PredictionOutput(self.classifier.logits(encoded.features).numpy(), None, {})
-        scores = score(self.classifier, with_rivals(self.classifier, self.encode(self._read(test_dataset))))
+            encoded = self.encoder.encode_cached(images_of(test_dataset, self._columns), self._shows_progress)
+            return PredictionOutput(self.adapted.logits(encoded.features).numpy(), None, {})
+        data, view = self._among_all(self._read(test_dataset))
+        scores = score(self.adapted, data, view=view)
         metrics = self._metrics(scores, metric_key_prefix)
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
         return PredictionOutput(scores.logits.numpy(), scores.data.labels.numpy(), metrics)
@@ -231,7 +279,7 @@ class EMPLTrainer(Trainer):
     def _metrics(self, scores: Scores, prefix: str) -> dict[str, Any]:
         logits, labels = scores.logits, scores.data.labels
         metrics = {name: value for name, value in scores.figures().items() if isinstance(value, float)}
-        metrics["loss"] = (ranking_loss if scores.data.multi_label else F.cross_entropy)(logits, labels).item()  # type: ignore[operator]
+        metrics["loss"] = scores.loss()
         if self.compute_metrics is not None:
             logits = (
                 logits
@@ -246,21 +294,20 @@ class EMPLTrainer(Trainer):
     @property
     def results(self) -> list[Result]:
         """What the card reports. Each was measured with the context that the adapter has now."""
-        return self._results.get(digest([self.adapter.state.contexts]), [])
+        return self._results.get(self.adapted.context(self._view).key, [])
 
     @results.setter
     def results(self, results: list[Result]) -> None:
-        self._results[digest([self.adapter.state.contexts])] = results
+        self._results[self.adapted.context(self._view).key] = results
 
-    def saved_adapter(self) -> SavedAdapter:
-        """A copy of the adapter, with the recipe and results for its card."""
-        state = replace(snapshot(self.adapter), history=self._history())
-        return SavedAdapter.of(state, Card(self.results, self.card_metadata))
+    def saved_adapter(self) -> Adapter:
+        """A copy of the adapter, with the history and results for its card."""
+        return replace(self.adapted.snapshot(), history=self._history(), results=self.results)
 
     def _history(self) -> dict[str, Any]:
         args, state = self.args, self.state
         if self.train_features is None:
-            return dict(self.adapter.state.history)
+            return dict(self.adapted.adapter.history)
         steps = state.best_global_step if self._loaded_best else state.global_step
         optimiser = {
             "optim": args.optim.value,
@@ -272,11 +319,13 @@ class EMPLTrainer(Trainer):
             "steps": steps,
             **(optimiser if steps else {}),
             "seed": args.seed,
+            **({} if args.class_statistics else WITHOUT_STATISTICS),
         }
 
     def create_model_card(self, **options: Any) -> None:
         """Save the adapter with its card, which from now on has the given `license`, `language`, `tags` and so on."""
-        self.card_metadata |= card_metadata(options)
+        adapter = self.adapted.adapter
+        self.adapted.store(replace(adapter, card_header={**adapter.card_header, **header_entries(options)}))
         self._save()
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
@@ -292,7 +341,12 @@ class EMPLTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """Only the context: the statistics are those of the same images."""
-        self.adapter.state.contexts.data.copy_(SavedAdapter.load(resume_from_checkpoint).state.contexts)
+        saved, present = (
+            Adapter.load(resume_from_checkpoint).written()[1],
+            self.adapted.layer.tensors(self.adapted.name),
+        )
+        for name in saved.keys() & CONTEXT_NAMES:
+            present[name].data.copy_(saved[name])
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)

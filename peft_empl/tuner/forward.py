@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..adapter.loss import training_step
-from ..adapter.model import Adapter
-from ..adapter.naming import names_in
-from ..adapter.prediction import Scoring, has_pooled_only, head_of, warn_of_ties
-from ..adapter.views import view_of
-from ..backbones import Backbone, TokenIds
+from ..adapter.model import AdaptedModel, Scoring, step_loss
+from ..backbones import Backbone
 from ..numerics import unit
+from ..prompts.names import ClassName
 
 STOCK_OUTPUTS = ("return_loss", "output_hidden_states", "output_attentions")
 TEMPLATE_TOKENS = 3
+
+
+class Losses(dict[str, Tensor]):
+    """What `loss_only` returns: "loss", and each term by its name."""
+
+    @property
+    def loss(self) -> Tensor:
+        return self["loss"]
+
+    @property
+    def loss_terms(self) -> dict[str, Tensor]:
+        return {name: term for name, term in self.items() if name != "loss"}
 
 
 def install(backbone: Backbone) -> None:
@@ -45,47 +55,50 @@ def dual_forward(
     prompt_only: bool = False,
     loss_only: bool = False,
     view: str | None = None,
+    label_smoothing: float = 0.0,
+    class_names: Sequence[ClassName] | None = None,
     return_dict: bool | None = None,
     **options: Any,
 ) -> Any:
-    """Each row of `input_ids` is a bare class name. Raw `image_embeds` may stand in for `pixel_values`."""
-    adapter = backbone.token_embedding.active
+    """Each row of `input_ids` is a bare class name. Raw `image_embeds` may stand in for `pixel_values`.
+
+    The Trainer passes `class_names` in place of `input_ids`: token ids could not tell all its classes apart.
+    """
+    model = backbone.token_embedding.active
     inputs = {"input_ids": input_ids, "pixel_values": pixel_values, "attention_mask": attention_mask, **options}
-    if adapter is None:
+    if model is None:
         output = stock(**inputs, return_dict=True)
         if labels is not None:
-            output = backbone.output_class(**{**output, "loss": F.cross_entropy(output.logits_per_image, labels)})
+            output = type(output)(**{**output, "loss": F.cross_entropy(output.logits_per_image, labels)})
         return output.to_tuple() if return_dict is False else output
 
-    if input_ids is None or (pixel_values is None and image_embeds is None):
-        raise ValueError("Pass the class names as `input_ids` and the images as `pixel_values`.")
-    names, state = names_in(adapter, input_ids), adapter.state
-    tokens, fields = [name.token_ids for name in names], {}
-    if image_embeds is None:
-        assert pixel_values is not None
+    names, fields = class_names if input_ids is None else _names_in(model, input_ids), dict[str, Any]()
+    if image_embeds is None and pixel_values is not None:
         resizing = {key: options[key] for key in options.keys() & {"interpolate_pos_encoding"}}
-        image_embeds, fields["vision_model_output"] = backbone.image_pass(pixel_values, state.layers.blocks, **resizing)
-    pooled_only = has_pooled_only(adapter, image_embeds)
+        blocks = model.adapter.layers.blocks
+        image_embeds, fields["vision_model_output"] = backbone.image_pass(pixel_values, blocks, **resizing)
+    if names is None or image_embeds is None:
+        raise ValueError("Pass the class names as `input_ids` and the images as `pixel_values`.")
+    scoring = Scoring(prompt_only, None if labels is None else 0, view, model.has_pooled_only(image_embeds), True)
     if any(map(options.get, STOCK_OUTPUTS)):
         fields = dict(stock(**inputs, return_dict=True))
 
-    texts = None
+    (described, own_view), texts = model.described(names, view), None
+    context = model.context(own_view)
     if labels is None:
-        _warn_of_template(adapter, tokens)
-        warn_of_ties(adapter, names)
+        _warn_of_template(model, names)
+        _warn_of_ties(model, names)
     else:
-        step = training_step(adapter, image_embeds, tokens, labels, view)
+        step = replace(model.draw_step(context, image_embeds, described, labels), label_smoothing=label_smoothing)
+        fields["loss"], fields["loss_terms"] = step_loss(step)
         if loss_only:
-            return {"loss": step.loss, **step.terms}
-        fields["loss"], texts = step.loss, step.features
-    # With labels the logits are for show: a second graph would double the step's cost.
-    with torch.set_grad_enabled(torch.is_grad_enabled() and labels is None):
-        context = adapter.context((view or view_of(state, names)) if state.separate_views else None)
-        texts = adapter.features(tokens, context) if texts is None else texts
+            return Losses(loss=fields["loss"], **fields["loss_terms"])
+        if step.context is context and step.names == step.classes and len(step.prompts) == context.num_prompts:
+            texts = step.texts[: len(names)].mean(1)  # the step happened to compute what prediction uses
+    texts = model.tuned_features(described, context, differentiable=True) if texts is None else texts
 
-    scoring = Scoring(prompt_only, None if labels is None else 0, view, pooled_only, differentiable=True)
-    logits = head_of(adapter, names, scoring, texts.mean(1))(image_embeds)
-    fields |= {"logits_per_image": logits, "logits_per_text": logits.T, "text_embeds": texts.mean(1)}
+    logits = model.head(names, scoring, texts)(image_embeds)
+    fields |= {"logits_per_image": logits, "logits_per_text": logits.T, "text_embeds": texts}
     output = backbone.output_class(**{**fields, "image_embeds": unit(image_embeds[:, : backbone.feature_size])})
     return output.to_tuple() if return_dict is False else output
 
@@ -100,20 +113,22 @@ def text_forward(
     **options: Any,
 ) -> Any:
     """The stock tower on the prompted texts. Input padded to full length, as diffusion models need, stays that long."""
-    adapter = backbone.token_embedding.active
-    if adapter is None or input_ids is None:
+    model = backbone.token_embedding.active
+    if model is None or input_ids is None:
         output = stock(input_ids, attention_mask, position_ids, return_dict=True, **options)
         return output.to_tuple() if return_dict is False else output
 
-    names = [name.token_ids for name in names_in(adapter, input_ids)]
-    ids, pooled = adapter.frame(names, min_length=input_ids.shape[-1])
+    names, context = [name.token_ids for name in _names_in(model, input_ids)], model.context()
+    ids, pooled = context.frame(model.text, names, min_length=input_ids.shape[-1])
     up_to_end = torch.arange(ids.shape[1], device=ids.device) <= pooled[:, None]
     mask = up_to_end.long() if backbone.causal and attention_mask is not None else None
-    output = stock(ids, mask, None, return_dict=True, **options)
-    if backbone.causal:  # the stock model may pool at the largest id, which an added token takes from the end token
-        output.pooler_output = output.last_hidden_state[torch.arange(len(ids)), pooled]
+    output, at_pooled = stock(ids, mask, None, return_dict=True, **options), (torch.arange(len(ids)), pooled)
+    if (states := context.pooled_states(model.text, names)) is not None:
+        output.last_hidden_state = output.last_hidden_state.index_put(at_pooled, states.to(output.last_hidden_state))
+    # The stock CLIP may pool at the largest id, which an added token takes from the end token.
+    output.pooler_output = backbone.pooler_output(output.last_hidden_state[at_pooled])
 
-    if adapter.settings.num_prompts > 1:
+    if context.num_prompts > 1:
         # With these weights the mean points the same way as the mean of the unit features.
         lengths = backbone.features_of_pooler_output(output.pooler_output).norm(dim=-1).view(len(names), -1)
         weights = F.normalize(1 / lengths, p=1)
@@ -127,10 +142,30 @@ def _mean_over_prompts(value: Any, weights: Tensor) -> Any:
     return torch.einsum("np,np...->n...", weights.to(value.dtype), value.unflatten(0, weights.shape))
 
 
-def _warn_of_template(adapter: Adapter, names: Sequence[TokenIds]) -> None:
-    trained = {name.token_ids for part in adapter.state.parts for name in part.classes}
-    openings = {name[:TEMPLATE_TOKENS] for name in names}
-    if len(set(names)) > 1 and len(openings) == 1 and not trained.intersection(names):
+def _names_in(model: AdaptedModel, input_ids: Tensor) -> list[ClassName]:
+    """The class name in each row of a tokenizer's output, spelled as it was in training."""
+    adapter, text = model.adapter, model.text
+    rows = model.backbone.unframe(input_ids, text.special)
+    known = [name for part in adapter.parts for name in part.classes]
+    read = {name.typed_ids: name.token_ids for name in known if name.typed_ids}
+    read |= {name.token_ids: name.token_ids for name in known}
+    if adapter.base.keeps_spaces and text.tokenizer is not None:
+        others = [row for row in rows if row not in read]
+        read |= zip(others, text.tokenize([text.tokenizer.decode(row).strip() for row in others]), strict=True)
+    return [ClassName.of_tokens(read.get(row, row)) for row in rows]
+
+
+def _warn_of_ties(model: AdaptedModel, names: Sequence[ClassName]) -> None:
+    for classes in model.adapter.views.values():
+        if alike := next((same for name in names if len(same := classes.by_tokens.get(name.token_ids, [])) > 1), None):
+            labels = " and ".join(repr(classes.names[index].label) for index in alike)
+            warnings.warn(f"{labels} have the same token ids; only `PromptClassifier` tells them apart.", stacklevel=2)
+
+
+def _warn_of_template(model: AdaptedModel, names: Sequence[ClassName]) -> None:
+    texts = {name.token_ids for name in names}
+    trained = {tokens for classes in model.adapter.views.values() for tokens in classes.by_tokens}
+    if len(texts) > 1 and len({text[:TEMPLATE_TOKENS] for text in texts}) == 1 and not trained & texts:
         warnings.warn(
             "All the texts begin with the same words, but the adapter supplies its own: pass bare class names. "
             'In a pipeline, set hypothesis_template="{}".',

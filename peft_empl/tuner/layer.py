@@ -4,8 +4,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from ..adapter.formats import CONTEXT, DTYPES, Tensors
-from ..backbones.encoder import embed
+from ..adapter.formats import CONTEXT_NAMES, DTYPES, Tensors
 
 NAMES = tuple(DTYPES)
 
@@ -13,9 +12,9 @@ NAMES = tuple(DTYPES)
 class EMPLLayer(nn.Module, BaseTunerLayer):
     """The token table, and the tensors of each adapter on it."""
 
-    adapter_layer_names = NAMES[:1]
+    adapter_layer_names = CONTEXT_NAMES
     # Frozen parameters, not buffers: transformers' own `load_adapter` fills parameters only.
-    other_param_names = (*NAMES[1:], "adapters")
+    other_param_names = (*(name for name in NAMES if name not in CONTEXT_NAMES), "adapters")
     # Properties of PEFT's layer.
     weight: Tensor
     active_adapters: list[str]
@@ -37,7 +36,7 @@ class EMPLLayer(nn.Module, BaseTunerLayer):
 
     @property
     def active(self) -> Any | None:
-        """The `LiveAdapter` in use, if any."""
+        """The `LiveModel` in use, if any."""
         names = [] if self.disable_adapters else [name for name in self.active_adapters if name in self.adapters]
         if len(names) > 1:
             raise ValueError(f"Only one prompt adapter can be active; combine {names} with `add_weighted_adapter`.")
@@ -47,19 +46,22 @@ class EMPLLayer(nn.Module, BaseTunerLayer):
         return {name: getattr(self, name)[adapter_name] for name in NAMES if adapter_name in getattr(self, name)}
 
     def set_tensors(self, adapter_name: str, tensors: Tensors) -> None:
-        """Any others go. A context that is the present one stays that parameter, as an optimiser may hold it."""
+        """Any others go. A context of the present shape stays that parameter, as an optimiser may hold it."""
         present = self.tensors(adapter_name)
+        contexts = [present[name] for name in CONTEXT_NAMES if name in present]
+        trainable = not contexts or any(context.requires_grad for context in contexts)
         for name in present.keys() - tensors.keys():
             del getattr(self, name)[adapter_name]
         for name, tensor in tensors.items():
-            if tensor is not present.get(name):
-                trainable = present[name].requires_grad if name in present else name == CONTEXT
+            if name in CONTEXT_NAMES and name in present and present[name].shape == tensor.shape:
+                present[name].data.copy_(tensor)
+            else:
                 copy = tensor.detach().to(self.weight.device, copy=True)
-                getattr(self, name)[adapter_name] = nn.Parameter(copy, requires_grad=trainable)
+                getattr(self, name)[adapter_name] = nn.Parameter(copy, trainable and name in CONTEXT_NAMES)
 
     def forward(self, ids: Tensor) -> Tensor:
-        adapter = self.active
-        return self.base_layer(ids) if adapter is None else embed(self.base_layer, adapter.context(), ids)
+        model = self.active
+        return self.base_layer(ids) if model is None else model.context().embed(model.text, ids)
 
     def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
         # PEFT's version also casts to the base model's dtype, which would round the context.

@@ -1,69 +1,79 @@
-"""An adapter that PEFT holds. Its config and its layer's tensors are the saved form of its state."""
+"""An adapter that PEFT holds: its contexts are parameters, which an optimiser and PEFT's loading change in place."""
 
-from dataclasses import replace
+import copy
+from dataclasses import fields
 from typing import Any
 
 import torch
+from peft import get_peft_model
 
-from ..adapter.formats import CONTEXT, read, write
-from ..adapter.model import Adapter
-from ..adapter.state import AdapterState
+from ..adapter.adapter import Adapter
+from ..adapter.config import EMPLConfig, origin_of, records_of
+from ..adapter.formats import CONTEXT_NAMES, read_contexts
+from ..adapter.model import AdaptedModel
+from ..adapter.opening import check_base
+from ..adapter.records import Origin
 from ..backbones import Backbone, backbone_of
-from .config import EMPLConfig
+from ..backbones.loading import commit_of
+from ..prompts.context import Context
+from ..settings import SETTING_NAMES
 from .layer import EMPLLayer
 
-#: Replaced whole when they change, and too long to compare at every call.
-LONG_RECORDS = ("base", "parts", "sampling_ids", "recipes")
+#: What PEFT or its user may change in the config of a model.
+CHANGEABLE = (*SETTING_NAMES, *(one.name for one in fields(Origin)))
 
 
-class LiveAdapter(Adapter):
+class LiveModel(AdaptedModel):
     def __init__(self, backbone: Backbone, layer: EMPLLayer, name: str, config: EMPLConfig) -> None:
-        super().__init__(backbone)
         self.layer, self.name, self.config = layer, name, config
-        self._stamp: object = None
+        self._records, self._read_from = records_of(config), None
+        self._prepare(backbone, self._records.base.special_tokens, origin_of(config))
 
     @property
-    def state(self) -> AdapterState:
-        """Read again after PEFT or the user has changed the config or loaded tensors."""
+    def adapter(self) -> Adapter:
+        """Its contexts share the parameters' memory. It is read again after a load or a change of settings."""
         tensors = self.layer.tensors(self.name)
-        stamp = (
-            [
-                list(value) if isinstance(value, list) else value
-                for key, value in vars(self.config).items()
-                if key not in LONG_RECORDS
-            ],
-            [id(getattr(self.config, key)) for key in LONG_RECORDS],
-            # An optimiser changes the context in place, and the state holds that very tensor.
-            [
-                id(one) if name == CONTEXT else (one.data_ptr(), one.is_inference() or one._version)
-                for name, one in tensors.items()
-            ],
-        )
-        if self._state is None or stamp != self._stamp:
+        loads = [
+            (one.data_ptr(), name in CONTEXT_NAMES or one.is_inference() or one._version)
+            for name, one in tensors.items()
+        ]
+        if self._read_from != (source := ([getattr(self.config, name) for name in CHANGEABLE], loads)):
             with torch.inference_mode(False):
-                self._state, self._stamp = read(vars(self.config), tensors), stamp
-        return self._state
+                super().store(Adapter.read(self.config, tensors))
+            self._read_from = copy.deepcopy(source)  # type: ignore[assignment]
+        return self._adapter
 
-    def store(self, state: AdapterState) -> None:
-        values, tensors = write(state)
-        for name, value in values.items():
-            setattr(self.config, name, value)
+    def store(self, adapter: Adapter) -> None:
+        values, tensors = adapter.written()
+        self.config.__dict__.update(values)
         self.layer.set_tensors(self.name, tensors)
-        self._state = None
+        self._records, self._read_from = records_of(self.config), None
+
+    def contexts(self) -> list[Context | None]:
+        return read_contexts(self._records, self.layer.tensors(self.name))
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return [tensor for name, tensor in self.layer.tensors(self.name).items() if name in CONTEXT_NAMES]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_state": None}  # a copy has tensors of its own
+        return {**vars(self), "_adapter": None, "_heads": {}, "_read_from": None}  # a copy has tensors of its own
 
 
-def snapshot(adapter: Adapter) -> AdapterState:
-    """The state apart from the model, with its contexts projected, as a file holds them."""
-    base, state = type(adapter.backbone.model), adapter.state
-    origin = replace(state.origin, auto_mapping={"base_model_class": base.__name__, "parent_library": base.__module__})
-    return replace(state, origin=origin, contexts=adapter.project(state.contexts.detach().float()).to("cpu", copy=True))
-
-
-def active_adapter(model: Any) -> LiveAdapter:
+def active_model(model: Any) -> LiveModel:
     layer = backbone_of(model).token_embedding
     if not isinstance(layer, EMPLLayer) or layer.active is None:
         raise ValueError("The model has no active prompt adapter; add one with `get_peft_model(model, EMPLConfig())`.")
     return layer.active
+
+
+def attach(adapter: Adapter, base: Any, trainable: bool = False) -> Any:
+    """The base model with this adapter, as a `PeftModel`."""
+    values, tensors = adapter.written()
+    config = EMPLConfig(**values, inference_mode=not trainable)
+    check_base(backbone_of(base), adapter.origin, records_of(config))
+    # The weights match, but this may be a copy under another name. PEFT fills that in.
+    config.base_model_name_or_path, config.revision = None, commit_of(base)
+    model = get_peft_model(base, config)
+    active_model(model).layer.set_tensors(model.active_adapter, tensors)
+    return model.eval()

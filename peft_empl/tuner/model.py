@@ -1,6 +1,7 @@
 import copy
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -9,14 +10,16 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
 from ..adapter.combining import Source, combine
-from ..adapter.formats import CONTEXT, DTYPES, SAVED_PREFIX, Tensors, by_short_name, checked_tensors, shapes, write
-from ..adapter.starting import check_base, first_contexts, new_adapter
+from ..adapter.config import EMPLConfig, origin_of, records_of
+from ..adapter.formats import DTYPES, SAVED_PREFIX, Tensors, by_short_name, checked_tensors, shapes, write_parts
+from ..adapter.opening import check_base, new_model
+from ..adapter.parts import Part
 from ..backbones import backbone_of, check_whole
-from ..backbones.loading import find_tokenizer
+from ..backbones.loading import commit_of, find_tokenizer
+from ..settings import checked_settings
 from . import forward
-from .config import EMPLConfig
 from .layer import EMPLLayer
-from .live import LiveAdapter, snapshot
+from .live import LiveModel
 
 
 class EMPLModel(BaseTuner):
@@ -37,24 +40,27 @@ class EMPLModel(BaseTuner):
     ) -> None:
         backbone = backbone_of(self.model)
         layer = target if isinstance(target, EMPLLayer) else EMPLLayer(target)
-        if config.base is None:
+        # The adapter keeps the tokenizer from here on, so that copies of the config stay small.
+        tokenizer, config._tokenizer, is_new = config._tokenizer, None, config.base is None
+        if is_new:
             config.base_model_name_or_path = config.base_model_name_or_path or self.model.name_or_path or None
-        (settings, origin, records), tokenizer = config.checked(), config.take_tokenizer()
-        adapter = LiveAdapter(backbone, layer, adapter_name, config)
-        if config.base is None:
-            adapter.tokenizer = tokenizer or find_tokenizer(origin.base_model_name_or_path, origin.revision)
-            adapter.store(new_adapter(backbone, settings, origin, adapter.tokenizer).state)
-        else:
-            check_base(backbone, settings, origin, records)
-            blank = {name: torch.zeros(shape, dtype=DTYPES[name]) for name, shape in shapes(settings, records).items()}
-            assert records.base is not None
-            layer.set_tensors(
-                adapter_name, blank | {CONTEXT: first_contexts(backbone, records.base, blank[CONTEXT].shape)}
+            tokenizer = tokenizer or find_tokenizer(
+                config.base_model_name_or_path, config.revision or commit_of(self.model)
             )
-            if tokenizer is not None:
-                adapter.tokenizer = tokenizer
+            values, tensors = new_model(
+                backbone, checked_settings(vars(config)), origin_of(config), tokenizer
+            ).adapter.written()
+            config.__dict__.update(values)
+        else:  # PEFT loads the tensors next
+            check_base(backbone, origin_of(config), records := records_of(config))
+            untrained = [Part(None, "", (), one.context.untrained(backbone)) for one in records.parts if one.context]
+            tensors = {name: torch.zeros(shape, dtype=DTYPES[name]) for name, shape in shapes(records).items()}
+            tensors |= write_parts(untrained, records.base.width)[1]
 
-        layer.adapters[adapter_name] = adapter
+        layer.set_tensors(adapter_name, tensors)
+        layer.adapters[adapter_name] = live = LiveModel(backbone, layer, adapter_name, config)
+        if is_new or tokenizer is not None:
+            live.text.tokenizer = tokenizer
         if layer is not target:
             setattr(parent, target_name, layer)
             forward.install(backbone)
@@ -66,20 +72,27 @@ class EMPLModel(BaseTuner):
         adapter_name: str,
         combination_type: str = "statistics",
     ) -> None:
-        """Add the composite of loaded adapters. `combination_type` is "statistics" or "linear", as in `compose`."""
+        """Add the composite of loaded adapters.
+
+        Args:
+            adapters: Their names.
+            weights: One for each, as in `compose`.
+            adapter_name: The composite's.
+            combination_type: "statistics" or "linear", as `method` in `compose`.
+        """
         if adapter_name in self.peft_config:
             raise ValueError(f"The model already has an adapter named {adapter_name!r}.")
         layer = backbone_of(self.model).token_embedding
         if missing := [name for name in adapters if name not in layer.adapters]:
             raise ValueError(f"The model has no adapter {missing[0]!r}; it has {list(layer.adapters)}.")
-        sources = [Source(name, snapshot(layer.adapters[name])) for name in adapters]
-        values, tensors = write(combine(sources, weights, combination_type))
+        sources = [Source(name, layer.adapters[name].snapshot()) for name in adapters]
+        values, tensors = combine(sources, weights, combination_type).written()
         self.peft_config[adapter_name] = EMPLConfig(**values)
         self.inject_adapter(self.model, adapter_name)
         layer.set_tensors(adapter_name, tensors)
 
     def _check_merge_allowed(self) -> None:
-        raise ValueError("A prompt adds tokens, not weights, so it cannot be merged. `unload()` gives the base model.")
+        raise ValueError("A prompt changes no weight, so it cannot be merged. `unload()` gives the base model.")
 
     def _unload_and_optionally_merge(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = super()._unload_and_optionally_merge(*args, **kwargs)
@@ -90,11 +103,10 @@ class EMPLModel(BaseTuner):
     def _get_adapter_state_dict(
         cls, model: Any, config: EMPLConfig, adapter_name: str, *args: Any, **kwargs: Any
     ) -> dict[str, Tensor]:
-        adapter = backbone_of(model).token_embedding.adapters[adapter_name]
-        tensors = {
-            name: tensor.detach().to(DTYPES[name]).cpu() for name, tensor in adapter.layer.tensors(adapter_name).items()
-        }
-        tensors[CONTEXT] = adapter.project(tensors[CONTEXT])
+        live = backbone_of(model).token_embedding.adapters[adapter_name]
+        tensors = {name: one.detach().to("cpu", DTYPES[name]) for name, one in live.layer.tensors(adapter_name).items()}
+        contexts = [replace(part, images=None) for part in live.snapshot().parts]
+        tensors |= write_parts(contexts, live.adapter.base.width)[1]
         # Given a bare model, as transformers does, PEFT's keys have no prefix, and the caller adds it.
         prefix = SAVED_PREFIX if isinstance(model, PeftModel) else SAVED_PREFIX.removeprefix("base_model.model.")
         return {f"{prefix}{name}.{adapter_name}": tensor for name, tensor in tensors.items()}
@@ -106,7 +118,7 @@ class EMPLModel(BaseTuner):
         # The layer's path differs between dual and text models, and PEFT passes over keys that match nothing.
         path, layer = next(found for found in model.named_modules() if isinstance(found[1], EMPLLayer))
         _check_same_images(adapter_name, layer.tensors(adapter_name), by_short_name(state_dict))
-        tensors = checked_tensors(vars(config), state_dict)
+        tensors = checked_tensors(records_of(config), state_dict)
         return {f"{path}.{name}.{adapter_name}": tensor for name, tensor in tensors.items()}
 
 
@@ -116,6 +128,6 @@ def _check_same_images(name: str, present: Tensors, incoming: Tensors) -> None:
     if ids is None and "empl_image_ids" in incoming:
         warnings.warn(f"The adapter {name!r} exists, so it takes the context but no statistics. {advice}", stacklevel=2)
     elif ids is not None and not ids.is_meta and ids.any():
-        for key in present.keys() & {"empl_image_ids", "empl_image_classes"}:
+        for key in present.keys() & {"empl_image_ids", "empl_image_classes", "empl_image_tags"}:
             if key not in incoming or not torch.equal(present[key].cpu(), incoming[key].cpu()):
                 raise ValueError(f"The adapter {name!r} exists, and has counted other images or labels. {advice}")

@@ -7,8 +7,8 @@ from huggingface_hub import ModelCard
 from tiny import picture, rows
 
 from peft_empl import PromptClassifier, compose, fit
+from peft_empl.adapter.adapter import Adapter
 from peft_empl.adapter.card import Card, Figure, Result
-from peft_empl.tuner.saved import SavedAdapter
 
 
 def snippet(card):
@@ -48,7 +48,7 @@ def test_the_snippet_of_a_pushed_card_runs(hub, parts, tmp_path, monkeypatch, ca
 
 @pytest.mark.parametrize("text", ['a"); print("b', "yes: [no] | #1\n---", "<b>*x*</b> {{ 7 * 7 }} ```"])
 def test_users_text_stays_text(parts, tmp_path, text):
-    saved, folder = SavedAdapter.load(parts[0]), tmp_path / text.replace("/", "")
+    saved, folder = Adapter.load(parts[0]), tmp_path / text.replace("/", "")
     saved.config.parts[0]["classes"][0]["label"] = text
     saved.card = Card([Result(text, "test", "accuracy", 4, Figure(0.5, 0, 1), Figure(0.25, 0, 1))])
     saved.save_pretrained(folder)

@@ -3,18 +3,18 @@ import random
 import pytest
 import torch
 from peft import PeftModel
-from tiny import COLORS, context_of, picture, rows
+from tiny import COLORS, classifier_of, context_of, picture, rows
 
 from peft_empl import PromptClassifier, compose, fit
-from peft_empl.tuner.live import active_adapter
-from peft_empl.tuner.saved import SavedAdapter
+from peft_empl.adapter.adapter import Adapter
+from peft_empl.tuner.live import active_model, attach
 
 NAMES = [*COLORS, "zebra"]
 IMAGES = [picture(name, 99) for name in COLORS]
 
 
 def classifier_of(clip, adapter):
-    return PromptClassifier(adapter.attach_to(clip.model()), clip.processor)
+    return PromptClassifier(attach(adapter, clip.model()), clip.processor)
 
 
 def logits(clip, adapter, names=NAMES, **options):
@@ -23,7 +23,7 @@ def logits(clip, adapter, names=NAMES, **options):
 
 
 def context(clip, adapter):
-    return active_adapter(adapter.attach_to(clip.model())).context()
+    return active_model(attach(adapter, clip.model())).context()
 
 
 def test_linear_is_the_projected_weighted_sum(clip, tmp_path):
@@ -31,11 +31,11 @@ def test_linear_is_the_projected_weighted_sum(clip, tmp_path):
     composite = compose([tmp_path / "1", tmp_path / "2"], [3, 1], "linear")
     expected = (0.75 * context_of(first.model) + 0.25 * context_of(second.model))[0] @ first.adapter.projector
     torch.testing.assert_close(context(clip, composite), expected)
-    assert list(composite.tensors) == ["empl_context"]
+    assert list(composite.written()[1]) == ["empl_context"]
 
 
 def test_composing_needs_no_base_model(parts, monkeypatch):
-    monkeypatch.delattr(SavedAdapter, "load_base_model")
+    monkeypatch.delattr(Adapter, "load_base_model")
     assert compose(parts).classes == ["cat", "golden_retriever", "AnnualCrop", "boat", "lamp"]
 
 
@@ -50,7 +50,7 @@ def test_order_and_nesting_do_not_matter(clip, parts, tmp_path, method, seed):
 
 def test_a_part_alone_or_twice_is_itself(clip, parts):
     for composite in (compose(parts[:1]), compose(parts[:1] * 2), compose(parts[:1], [7])):
-        torch.testing.assert_close(logits(clip, composite), logits(clip, SavedAdapter.load(parts[0])))
+        torch.testing.assert_close(logits(clip, composite), logits(clip, Adapter.load(parts[0])))
 
 
 def test_merged_statistics_are_those_of_joint_training(clip, parts, tmp_path):
@@ -61,7 +61,7 @@ def test_merged_statistics_are_those_of_joint_training(clip, parts, tmp_path):
         for seed in seeds
     ]
     joint = clip.train(tmp_path, data).saved_adapter()
-    ours, theirs = (saved.state.knowledge("label").statistics for saved in (composite, joint))
+    ours, theirs = (saved.model_of("label").statistics for saved in (composite, joint))
     order = [joint.classes.index(name) for name in composite.classes]
     torch.testing.assert_close(ours.means, theirs.means[order], atol=1e-6, rtol=0)
     torch.testing.assert_close(ours.scatter(), theirs.scatter(), atol=1e-6, rtol=0)
@@ -94,8 +94,8 @@ def test_add_weighted_adapter_is_the_same_algebra(clip, parts):
 
 def test_a_composite_trains_further(clip, parts, tmp_path):
     composite = compose(parts[:2])
-    clip.train(tmp_path, rows(["lamp", "owl"]), model=composite.attach_to(clip.model(), trainable=True))
-    further = SavedAdapter.load(tmp_path)
+    clip.train(tmp_path, rows(["lamp", "owl"]), model=attach(composite, clip.model(), trainable=True))
+    further = Adapter.load(tmp_path)
     assert not torch.allclose(context(clip, further), context(clip, composite), atol=1e-3)
     assert classifier_of(clip, further).predict(IMAGES) == list(COLORS)
 
@@ -165,13 +165,13 @@ def test_replay_fits_one_plain_context_even_from_contexts_of_different_lengths(c
     clip.train(first := tmp_path / "a", rows(["cat", "golden_retriever"]), frozen_pull=0)
     clip.train(second := tmp_path / "b", rows(["lamp", "owl"]), frozen_pull=0, num_virtual_tokens=2)
     replayed = compose([first, second], method="replay")
-    assert {name: len(tensor) for name, tensor in replayed.tensors.items()} == {"empl_context": 1}
+    assert {name: len(tensor) for name, tensor in replayed.written()[1].items()} == {"empl_context": 1}
 
     def loss(adapter):
         scores = logits(clip, adapter, replayed.classes, prompt_only=True)[[0, 1, 4, 5]]
         return torch.nn.functional.cross_entropy(scores, torch.arange(4))
 
-    assert loss(replayed) < 0.6 * loss(SavedAdapter.load(first))
+    assert loss(replayed) < 0.6 * loss(Adapter.load(first))
 
 
 @pytest.mark.parametrize("dataset", [None, rows(start=20)], ids=["replay", "labelled"])

@@ -60,7 +60,7 @@ def test_a_format_1_part_limits_its_view_to_pooled_features(clip):
     shape = {"init_text": "photo", "num_prompts": 2, "class_position": "middle", "vocab_energy": 0.9}
     new = fit(rows(["owl", "lamp"]), model=clip.folder, max_steps=0, **shape)
     both = compose([FIXTURES / "format-1", new])
-    assert both.state.knowledge("label").statistics.size == 24
+    assert both.model_of("label").statistics.size == 24
     names = ["cat", "golden_retriever", "owl", "lamp"]
     classifier = PromptClassifier.from_pretrained(both, base_model=clip.folder)
     assert classifier.predict([picture(name, 99) for name in names]) == names

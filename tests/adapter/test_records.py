@@ -11,7 +11,8 @@ import torch
 from tiny import picture
 
 from peft_empl import PromptClassifier, compose
-from peft_empl.tuner.saved import SavedAdapter
+from peft_empl.adapter.adapter import Adapter
+from peft_empl.tuner.live import attach
 
 WRONG = [None, True, -1, 0, 0.5, 10**6, 10**30, 1e300, float("nan"), "", "x{", [], [[]], [-1], [10**7], {}, {"a": 1}]
 
@@ -40,7 +41,7 @@ def with_value(folder, into, path, value):
 
 
 def scores(clip, model, folder):
-    classifier = PromptClassifier(SavedAdapter.load(folder).attach_to(copy.deepcopy(model)), clip.processor)
+    classifier = PromptClassifier(attach(Adapter.load(folder), copy.deepcopy(model)), clip.processor)
     classifier.save_pretrained(folder)
     return classifier.predict_proba(picture("cat", 99), [*classifier.classes, "owl"])
 
@@ -82,4 +83,4 @@ def test_a_value_that_would_change_the_scores_is_named(clip, folder, tmp_path, p
 def test_deep_nesting_is_damage(folder, tmp_path):
     (shutil.copytree(folder, tmp_path / "deep") / "adapter_config.json").write_text("[" * 100_000)
     with pytest.raises(ValueError, match="damaged"):
-        SavedAdapter.load(tmp_path / "deep")
+        Adapter.load(tmp_path / "deep")

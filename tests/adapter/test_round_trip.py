@@ -9,7 +9,7 @@ from peft import PeftModel
 from tiny import CLASSES, context_of, launch, picture, write_folder
 
 from peft_empl import PromptClassifier, compose
-from peft_empl.tuner.saved import SavedAdapter
+from peft_empl.adapter.adapter import Adapter
 
 FILES = ["README.md", "adapter_config.json", "adapter_model.safetensors"]
 
@@ -66,7 +66,7 @@ def test_a_failed_upload_leaves_the_local_adapter_whole(hub, parts, cli, tmp_pat
 
 
 def test_one_launch_trains_composes_and_pushes(clip, hub, parts, tmp_path):
-    SavedAdapter.load(parts[0]).push_to_hub("ann/pets")
+    Adapter.load(parts[0]).push_to_hub("ann/pets")
     data = write_folder(tmp_path / "things", ["boat", "lamp"])
     launch(
         *("examples/train.py", "--model", clip.folder, "--dataset", data, "--max_steps", 2),

@@ -10,10 +10,10 @@ import pytest
 import safetensors.torch
 import torch
 from peft import PeftModel
-from tiny import COLORS, picture, rows
+from tiny import COLORS, classifier_of, picture, rows
 
 from peft_empl import PromptClassifier, compose
-from peft_empl.tuner.saved import SavedAdapter
+from peft_empl.adapter.adapter import Adapter
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_any_adapter_reloads_to_the_same_scores(base, tmp_path, seed):
     )
     reloaded = PromptClassifier.from_pretrained(tmp_path)
     for names in (None, [*COLORS, "zebra"]):
-        expected = trainer.classifier.predict_proba(picture("cat", 99), names)
+        expected = classifier_of(trainer).predict_proba(picture("cat", 99), names)
         torch.testing.assert_close(reloaded.predict_proba(picture("cat", 99), names), expected, atol=1e-5, rtol=0)
 
 
@@ -111,10 +111,10 @@ def test_a_save_that_stops_at_any_step_leaves_one_whole_adapter(folder, parts, m
     with monkeypatch.context() as patch:
         patch.setattr(os, call, failing)
         with pytest.raises(OSError, match="No space"):
-            SavedAdapter.load(parts[1]).save_pretrained(folder)
-    found, expected = SavedAdapter.load(folder), SavedAdapter.load(parts[survivor])
+            Adapter.load(parts[1]).save_pretrained(folder)
+    found, expected = Adapter.load(folder), Adapter.load(parts[survivor])
     assert found.classes == expected.classes
-    torch.testing.assert_close(found.tensors, expected.tensors)
+    torch.testing.assert_close(found.written()[1], expected.written()[1])
 
     compose(parts).save_pretrained(folder)
     assert sorted(os.listdir(folder)) == sorted(os.listdir(parts[0]))
@@ -136,10 +136,10 @@ def test_a_models_folder_as_the_output_is_refused(clip, parts, tmp_path):
 
 
 def test_two_writers_take_turns(parts, tmp_path):
-    adapters = [SavedAdapter.load(part) for part in parts]
+    adapters = [Adapter.load(part) for part in parts]
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda adapter: adapter.save_pretrained(tmp_path), adapters * 8))
-    found = SavedAdapter.load(tmp_path)
+    found = Adapter.load(tmp_path)
     (last,) = (adapter for adapter in adapters if adapter.classes == found.classes)
-    torch.testing.assert_close(found.tensors, last.tensors)
+    torch.testing.assert_close(found.written()[1], last.written()[1])
     assert len(os.listdir(tmp_path)) == 3

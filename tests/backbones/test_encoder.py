@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from peft_empl.backbones import encoder
-from peft_empl.tuner.live import active_adapter
+from peft_empl.tuner.live import active_model
 
 
 def stock_features(base, stock, names, context, position):
@@ -35,7 +35,7 @@ def stock_features(base, stock, names, context, position):
 
 def assert_same_features_and_gradient(base, model, stock, names, position):
     context = torch.randn_like(context_of(model)[0]).mul(0.3).requires_grad_()
-    ours = active_adapter(model).features(names, context)
+    ours = active_model(model).features(names, context)
     theirs = stock_features(base, stock, names, context, position)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     weights = torch.randn_like(ours)

@@ -68,10 +68,7 @@ def test_format_1_stays_in_float32(clip):
 @pytest.mark.usefixtures("_with_units", "empty_cache")
 def test_training_encodes_fast_too_and_the_paths_share_no_features(clip):
     fast, exact = (
-        fit(rows(), model=clip.folder, max_steps=0, device="cpu", dtype=dtype)
-        .saved()
-        .state.evidence[0]
-        .statistics.means
+        fit(rows(), model=clip.folder, max_steps=0, device="cpu", dtype=dtype).saved().images[0].statistics.means
         for dtype in (None, "float32")
     )
     assert 0 < (fast - exact).abs().max() < 0.02

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as tf
 from peft import LoraConfig, PeftModel, inject_adapter_in_model
-from tiny import CLASSES, context_of, picture, rows, write_folder
+from tiny import CLASSES, classifier_of, context_of, picture, rows, write_folder
 
 from peft_empl import PromptClassifier, add
 from peft_empl.adapter.model import Adapter
@@ -71,7 +71,7 @@ def test_a_class_is_known_by_its_name_in_any_order_or_spelling(classifier):
     ("settings", "tuned_share"), [({}, 0.5), ({"frozen_pull": 0}, 0), ({"init_text": None, "num_virtual_tokens": 2}, 0)]
 )
 def test_new_names_read_the_tuned_text_only_where_the_pull_held_it(base, tmp_path, settings, tuned_share):
-    names, classifier = ["zebra", "sea lion"], base.train(tmp_path, **settings).classifier
+    names, classifier = ["zebra", "sea lion"], classifier_of(base.train(tmp_path, **settings))
     inputs = {
         **base.text([f"a photo of a {name}" for name in names]),
         **base.processor.image_processor(IMAGES, return_tensors="pt"),
@@ -88,7 +88,7 @@ def test_the_images_decide_between_trained_classes_and_a_new_name(classifier):
 
 
 def test_prompt_only_is_the_adapter_trained_without_statistics(base, classifier, tmp_path):
-    bare = base.train(tmp_path, class_statistics=False).classifier
+    bare = classifier_of(base.train(tmp_path, class_statistics=False))
     torch.testing.assert_close(classifier.predict_proba(IMAGES, prompt_only=True), bare.predict_proba(IMAGES))
 
 
@@ -117,7 +117,7 @@ def test_sampled_prediction_does_not_depend_on_the_batch(classifier):
 
 
 def test_sampling_with_a_still_chain_is_plain_prediction(base, tmp_path):
-    classifier = base.train(tmp_path, chain_step_size=0, chain_noise=0).classifier
+    classifier = classifier_of(base.train(tmp_path, chain_step_size=0, chain_noise=0))
     torch.testing.assert_close(*(classifier.predict_proba(IMAGES, prompt_only=True, samples=count) for count in (0, 3)))
 
 
@@ -138,7 +138,7 @@ def test_statistics_hold_in_half_precision(trained):
 
 
 def test_none_of_these(base, tmp_path):
-    classifier = base.train(tmp_path, rows(count=16), max_steps=1).classifier
+    classifier = classifier_of(base.train(tmp_path, rows(count=16), max_steps=1))
     own = classifier.predict([picture("cat", seed) for seed in range(100, 140)], allow_none=True)
     strangers = classifier.predict([picture("lamp", seed) for seed in range(20)], allow_none=True)
     assert own.count("cat") >= 28

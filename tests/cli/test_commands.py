@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 from tiny import CLASSES, TOWER, picture, write_folder
 
-from peft_empl.tuner.saved import SavedAdapter
+from peft_empl.adapter.adapter import Adapter
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def train(cli, clip, tmp_path):
 
 
 def counts(folder):
-    return [part["statistics"]["counts"] for part in SavedAdapter.load(folder).config.parts]
+    return [part["statistics"]["counts"] for part in Adapter.load(folder).config.parts]
 
 
 def test_help_loads_no_heavy_library():
@@ -76,18 +76,18 @@ def test_training_accuracy_is_never_shown_as_a_test(train, cli, data, tmp_path):
 
 def test_from_continues_an_adapter(train, parts, data, tmp_path):
     assert train("--dataset", data, "--from", parts[1], "--learning_rate", 1e-9).code == 0
-    before, after = SavedAdapter.load(parts[1]), SavedAdapter.load(tmp_path / "out")
-    torch.testing.assert_close(after.tensors["empl_context"], before.tensors["empl_context"])
+    before, after = Adapter.load(parts[1]), Adapter.load(tmp_path / "out")
+    torch.testing.assert_close(after.written()[1]["empl_context"], before.written()[1]["empl_context"])
     assert after.classes == ["AnnualCrop", "boat", "cat", "golden_retriever"]
 
 
 def test_a_killed_command_resumes(train, data, tmp_path):
     flags = ["--dataset", data, "--max_steps", 5, "--save_steps", 3]
     train(*flags)
-    whole = SavedAdapter.load(tmp_path / "out").tensors
+    whole = Adapter.load(tmp_path / "out").written()[1]
     shutil.rmtree(tmp_path / "out/checkpoint-5")
     assert " 3/5 " in train(*flags, "--resume").err.split("Training")[1]
-    torch.testing.assert_close(SavedAdapter.load(tmp_path / "out").tensors, whole)
+    torch.testing.assert_close(Adapter.load(tmp_path / "out").written()[1], whole)
 
 
 @pytest.mark.parametrize("preset", ["coop", "proda", "empl-paper", "algebra-paper"])
@@ -99,7 +99,7 @@ def test_each_preset_trains(train, data, tmp_path, preset):
 def test_a_word_list_as_an_editor_saves_it(train, data, tmp_path):
     (tmp_path / "words.txt").write_bytes("\ufeffowl\r\n\r\n sea lion \r\n".encode())
     assert train("--dataset", data, "--unseen_words", tmp_path / "words.txt", "--num_unseen", 2).code == 0
-    assert SavedAdapter.load(tmp_path / "out").config.unseen_words == ["owl", "sea lion"]
+    assert Adapter.load(tmp_path / "out").config.unseen_words == ["owl", "sea lion"]
 
 
 def test_predict_keeps_the_order_and_goes_past_a_bad_file(cli, parts, data, tmp_path):
@@ -133,7 +133,7 @@ def test_add_counts_an_image_once_and_takes_no_step(train, cli, data, tmp_path):
     outcome = cli("add", tmp_path / "out", "--dataset", more, "--output_dir", tmp_path / "added")
     assert outcome.out.startswith("Added 8 images; 4 were already counted.")
     assert counts(tmp_path / "added") == [[6, 4, 6]]
-    assert torch.equal(*(SavedAdapter.load(tmp_path / name).tensors["empl_context"] for name in ("out", "added")))
+    assert torch.equal(*(Adapter.load(tmp_path / name).written()[1]["empl_context"] for name in ("out", "added")))
     picture("owl", 99).save(tmp_path / "a.png")
     assert cli("predict", tmp_path / "added", tmp_path / "a.png", "--json").json[0]["label"] == "owl"
 
@@ -188,7 +188,7 @@ def test_bad_input_gets_one_line_before_any_work(train, data, parts, other_clip,
     assert (outcome.out, outcome.err.count("\n")) == ("", 1)
     assert message in outcome.err
     assert not (empty_cache / "images").exists()
-    torch.testing.assert_close(SavedAdapter.load(tmp_path / "out").tensors, SavedAdapter.load(parts[0]).tensors)
+    torch.testing.assert_close(Adapter.load(tmp_path / "out").written()[1], Adapter.load(parts[0]).written()[1])
 
 
 def test_an_unknown_device_gets_one_line(cli, parts, data):

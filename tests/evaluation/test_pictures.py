@@ -19,8 +19,8 @@ def test_the_modality_gap_by_hand():
 
 def test_virtual_prompts_leave_the_plain_ones_and_are_drawn(clip, tmp_path):
     trainer, data = clip.train(tmp_path), LabelledImages.of(rows(count=1))
-    names = [name.token_ids for name in trainer.adapter.state.views["label"].names]
-    plain, virtual = diagnostics.virtual_prompts(trainer.adapter, names, trainer.encode(data).features, data.labels)
+    names = [name.token_ids for name in trainer.adapted.adapter.views["label"].names]
+    plain, virtual = diagnostics.virtual_prompts(trainer.adapted, names, trainer.encode(data).features, data.labels)
     assert ((plain - virtual).norm(dim=1) > 1e-3).all()
     assert [
         text.get_text() for text in plots.prompts_plot(plain, virtual, data.labels, CLASSES).axes[0].texts

@@ -11,7 +11,7 @@ import pytest
 import torch
 from huggingface_hub import HfApi, ModelCard
 from PIL import Image
-from tiny import CLASSES, COLORS, ROOT, picture, write_folder
+from tiny import CLASSES, COLORS, ROOT, classifier_of, picture, write_folder
 
 from peft_empl import PromptClassifier, compose, fit
 from peft_empl.data.features import DECODING_MARGIN
@@ -80,7 +80,7 @@ def test_composites_and_products(clip, export, name):
 
 def test_multi_label(clip, export, tmp_path):
     data = [{"image": picture(name, n), "tags": [name, "thing"][: 1 + n % 2]} for name in CLASSES for n in range(4)]
-    classifier = clip.train(tmp_path / "tags", data).classifier
+    classifier = classifier_of(clip.train(tmp_path / "tags", data))
     assert_same(folder := export(tmp_path / "tags"), classifier)
     IMAGES[0].save(tmp_path / "a.png")
     labels = ", ".join(classifier.predict(IMAGES[0])) or "(none of these)"

@@ -7,7 +7,7 @@ from tiny import context_of
 
 from peft_empl.adapter.sampling import chain_over
 from peft_empl.losses.langevin import energy
-from peft_empl.tuner.live import active_adapter
+from peft_empl.tuner.live import active_model
 
 NAMES = [(5,), (6, 7), (8, 9, 10), (11,), (12, 13)]
 UNSEEN = 2
@@ -21,7 +21,7 @@ def test_energy_is_the_log_probability_of_the_unseen_names():
 
 def unrolled_on_the_stock_layer(base, model, images, noises, moves, second_order):
     """The mean energy by plain autograd, with transformers' own last layer run at every position."""
-    adapter, bare = active_adapter(model), model.get_base_model()
+    adapter, bare = active_model(model), model.get_base_model()
     tower, config = bare.text_model, adapter.config
     ids, pooled = adapter.frame(NAMES)
     before_last = type(tower).forward(tower, ids, output_hidden_states=True).hidden_states[-2]
@@ -55,7 +55,7 @@ def unrolled_on_the_stock_layer(base, model, images, noises, moves, second_order
 def test_the_gradient_equals_autograd_through_the_unrolled_chain(base, moves, second_order):
     settings = {"chain_moves": moves, "chain_step_size": 1.5, "chain_noise": 0.01, "energy_temperature": 2.0}
     model = base.adapted(torch.float64, **settings)
-    adapter, context = active_adapter(model), context_of(model)
+    adapter, context = active_model(model), context_of(model)
     context.data = context.data.double()
     images, noises = torch.randn(2, adapter.backbone.feature_size).double(), []
 
@@ -100,7 +100,7 @@ def test_the_graph_held_does_not_grow_with_the_steps(base):
 
 def test_images_that_take_turns_give_the_same_energy_and_gradient(base, monkeypatch):
     model = base.adapted(torch.float64)
-    adapter = active_adapter(model)
+    adapter = active_model(model)
     images = torch.randn(3, adapter.backbone.feature_size).double()
 
     def energy_and_gradient():

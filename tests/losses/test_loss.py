@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from tiny import context_of
 
-from peft_empl.adapter.unseen import bundled_nouns, draw_unseen
 from peft_empl.backbones.loading import tokenize
-from peft_empl.tuner.live import active_adapter
+from peft_empl.prompts.unseen import bundled_nouns, draw_unseen
+from peft_empl.tuner.live import active_model
 
 WORDS = ["cat", "dog", "boat"]
 LABELS = torch.tensor([0, 2, 1])
@@ -24,7 +24,7 @@ def hard_logits(base, words, template="a photo of a {}"):
 
 
 def drawn_words(base, model, classes, count):
-    names = draw_unseen(active_adapter(model), tokenize(base.processor.tokenizer, classes), count)
+    names = draw_unseen(active_model(model), tokenize(base.processor.tokenizer, classes), count)
     return {base.processor.tokenizer.decode(name).strip() for name in names}
 
 
@@ -97,7 +97,7 @@ def test_proda_adds_a_tenth_of_the_orthogonality(clip):
 
 
 def test_mixed_positions_are_a_quarter_a_quarter_and_a_half(clip):
-    ids, _ = active_adapter(clip.adapted(num_prompts=32, num_virtual_tokens=16, class_position="mixed")).frame([(5,)])
+    ids, _ = active_model(clip.adapted(num_prompts=32, num_virtual_tokens=16, class_position="mixed")).frame([(5,)])
     assert (ids == 5).nonzero()[:, 1].tolist() == [1] * 8 + [9] * 8 + [17] * 16
 
 
@@ -125,14 +125,14 @@ def test_the_class_agnostic_regulariser_leaves_out_the_classes(base):
     words = ["food", "cat", "place", "plant"]
     model = base.adapted(regularizer="class_agnostic", regularizer_words=words, regularizer_weight=2, init_text="a")
     tokens = tokenize(base.processor.tokenizer, ["i"])[0][-context_of(model).shape[2] :]
-    context_of(model).data[0, 0] = active_adapter(model).layer.weight[list(tokens)]
+    context_of(model).data[0, 0] = active_model(model).layer.weight[list(tokens)]
     support = ["food", "place", "plant"]
     prompted = model(**base.inputs(support)).logits_per_image
     found = terms(base, model)
     torch.testing.assert_close(
         found["regularizer"], F.cross_entropy(prompted, hard_logits(base, support, "a {}").argmax(1))
     )
-    weight = active_adapter(model).config.empl_weight
+    weight = active_model(model).config.empl_weight
     others = found["task"] - weight * found["energy"] + 8 * found["pull"]
     torch.testing.assert_close(found["loss"], others + 2 * found["regularizer"])
 
@@ -157,7 +157,7 @@ def test_dropout_acts_in_training_only(clip):
 def test_the_projector_keeps_the_gradient_in_the_vocabularys_subspace(clip):
     model = clip.adapted(vocab_energy=0.5)
     terms(clip, model)["loss"].backward()
-    gradient, projector = context_of(model).grad, active_adapter(model).projector
+    gradient, projector = context_of(model).grad, active_model(model).projector
     assert projector.trace() < 16
     torch.testing.assert_close(gradient @ projector, gradient)
 

@@ -2,7 +2,7 @@ import pytest
 
 from peft_empl.adapter.naming import class_names
 from peft_empl.data.words import read_as_words
-from peft_empl.tuner.live import active_adapter
+from peft_empl.tuner.live import active_model
 
 
 @pytest.mark.parametrize(
@@ -30,9 +30,9 @@ def test_a_label_is_read_as_words(label, text):
 )
 def test_a_name_that_cannot_work_is_quoted(base, labels, message):
     with pytest.raises(ValueError, match=message):
-        class_names(active_adapter(base.adapted()), labels)
+        class_names(active_model(base.adapted()), labels)
 
 
 def test_a_name_that_the_tokenizer_cannot_spell_is_quoted(siglip):
     with pytest.warns(UserWarning, match="'猫'"):
-        class_names(active_adapter(siglip.adapted()), ["猫"])
+        class_names(active_model(siglip.adapted()), ["猫"])

@@ -105,7 +105,7 @@ def test_the_page_saves_a_table_that_trains(clip, browser, messy, tmp_path):
         **dict(zip(found["label_next"], [ODD_NAME, "cat"], strict=False)),
     }
     assert {data.name_of(row): data.label_of(row) for row in range(len(data))} == expected
-    assert add(clip.folder, table).state.counts("label").sum() == 27
+    assert add(clip.folder, table).counts("label").sum() == 27
     assert problems == []
 
 

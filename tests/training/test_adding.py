@@ -74,7 +74,7 @@ def test_an_image_that_comes_back_under_another_label_moves(clip, capsys, everyt
     wrong = [{**right[0], "label": "AnnualCrop"}, *right[1:]]
     mended, fresh = add(add(clip.folder, wrong), right if everything else right[:2]), add(clip.folder, right)
     assert "moved 1 to another class" in capsys.readouterr().err
-    ours, theirs = (one.state.knowledge("label").statistics for one in (mended, fresh))
+    ours, theirs = (one.model_of("label").statistics for one in (mended, fresh))
     order = [fresh.classes.index(name) for name in mended.classes]
     torch.testing.assert_close(ours.means, theirs.means[order], atol=1e-5, rtol=0)
     torch.testing.assert_close(ours.scatter(), theirs.scatter(), atol=1e-5, rtol=0)
@@ -111,7 +111,7 @@ def test_a_bare_prompt_keeps_its_classes_when_others_get_images(clip, tmp_path):
 def test_a_format_1_adapter_takes_images_and_says_what_it_cannot_do(clip):
     with pytest.warns(UserWarning, match="format-1 adapter keep the label"):
         grown = add(FORMAT_1, labelled(("cat", 0, "owl"), ("owl", 0, "owl")), base_model=clip.folder)
-    counts = dict(zip(grown.classes, grown.state.counts("label").tolist(), strict=True))
+    counts = dict(zip(grown.classes, grown.counts("label").tolist(), strict=True))
     assert counts == {"cat": 8, "golden_retriever": 4, "AnnualCrop": 4, "owl": 1}
     assert recipe(grown)["centring"] == 0
-    assert "empl_layer_means" not in grown.tensors
+    assert "empl_layer_means" not in grown.written()[1]

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from datasets import Dataset
 from huggingface_hub import ModelCard
 from peft import LoraConfig, inject_adapter_in_model
-from tiny import CLASSES, context_of, picture, rows
+from tiny import CLASSES, classifier_of, context_of, picture, rows
 from transformers import HfArgumentParser
 
 from peft_empl import EMPLTrainer, EMPLTrainingArguments
-from peft_empl.tuner.saved import SavedAdapter
+from peft_empl.adapter.adapter import Adapter
 
 CHECKPOINTS = {"save_strategy": "steps", "save_steps": 1}
 
@@ -29,7 +29,7 @@ def test_predict_eval_loss_and_compute_metrics(clip, tmp_path):
     trainer, test = trainer_with(clip, tmp_path, {"compute_metrics": compute_metrics}), rows(start=10)
     trainer.train()
     logits, labels, metrics = trainer.predict(test)
-    expected = trainer.classifier.predict_proba(list(test["image"]))
+    expected = classifier_of(trainer).predict_proba(list(test["image"]))
     torch.testing.assert_close(torch.tensor(logits).softmax(1), expected)
     assert (labels.tolist(), metrics["test_right"]) == (list(test["label"]), 12)
     assert trainer.evaluate(test)["eval_loss"] == pytest.approx(
@@ -50,8 +50,8 @@ def test_the_best_model_is_saved_with_its_own_figures(clip, tmp_path):
     history = [entry for entry in trainer.state.log_history if "eval_loss" in entry]
     best = max(history, key=lambda entry: entry["eval_loss"])
     assert best["eval_accuracy"] != history[-1]["eval_accuracy"]
-    saved, card = SavedAdapter.load(tmp_path), ModelCard.load(tmp_path / "README.md")
-    torch.testing.assert_close(saved.tensors, SavedAdapter.load(tmp_path / f"checkpoint-{best['step']}").tensors)
+    saved, card = Adapter.load(tmp_path), ModelCard.load(tmp_path / "README.md")
+    torch.testing.assert_close(saved.tensors, Adapter.load(tmp_path / f"checkpoint-{best['step']}").written()[1])
     assert card.data.eval_results[0].metric_value == pytest.approx(best["eval_accuracy"], abs=1e-4)
     assert saved.config.history["steps"] == best["step"]
 
@@ -120,7 +120,7 @@ def test_rows_may_hold_features_in_place_of_images(clip, tmp_path):
         atol=1e-4,
         rtol=0,
     )
-    assert trainer.classifier.predict([picture(name, 99) for name in CLASSES]) == CLASSES
+    assert classifier_of(trainer).predict([picture(name, 99) for name in CLASSES]) == CLASSES
 
 
 @pytest.mark.parametrize("damage", ["optimizer.pt", "trainer_state.json"])

@@ -2,17 +2,17 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import PeftModel
-from tiny import CLASSES, context_of, launch_two, picture, rows, write_folder
+from tiny import CLASSES, classifier_of, context_of, launch_two, picture, rows, write_folder
 from transformers import TrainerCallback
 
 from peft_empl import PromptClassifier
-from peft_empl.adapter.unseen import draw_unseen
+from peft_empl.adapter.adapter import Adapter
 from peft_empl.data.labelled import LabelledImages
-from peft_empl.tuner.saved import SavedAdapter
+from peft_empl.prompts.unseen import draw_unseen
 
 
 def context_in(folder):
-    return SavedAdapter.load(folder).tensors["empl_context"]
+    return Adapter.load(folder).written()[1]["empl_context"]
 
 
 def test_training_lowers_the_loss_and_leaves_the_base_model(base, tmp_path):
@@ -60,7 +60,7 @@ def test_a_killed_run_resumes_to_the_same_adapter(clip, tmp_path):
         killed.train()
     resumed = clip.trainer(tmp_path / "killed", **options)
     resumed.train(resume_from_checkpoint=True)
-    torch.testing.assert_close(resumed.saved_adapter().tensors, SavedAdapter.load(tmp_path / "whole").tensors)
+    torch.testing.assert_close(resumed.saved_adapter().written()[1], Adapter.load(tmp_path / "whole").written()[1])
     assert PromptClassifier.from_pretrained(tmp_path / "killed/checkpoint-4").predict(picture("cat", 99)) == "cat"
 
 
@@ -98,7 +98,7 @@ def test_a_class_that_was_left_out_is_never_an_unseen_name(clip, tmp_path):
 def test_codes_work_through_the_statistics_with_a_hint(base, tmp_path):
     data = Dataset.from_dict({"image": list(rows()["image"]), "label": list(rows()["label"])})
     with pytest.warns(UserWarning, match="Name the classes in words"):
-        classifier = base.train(tmp_path, data).classifier
+        classifier = classifier_of(base.train(tmp_path, data))
     assert classifier.predict([picture(name, 99) for name in CLASSES]) == ["0", "1", "2"]
 
 
@@ -111,14 +111,14 @@ def test_lists_of_labels_train_a_multi_label_adapter(clip, tmp_path, seed):
     for name, labels in tags.items():
         answers = classifier.predict([picture(name, n) for n in range(90, 100)])
         assert sum(set(answer) == set(labels) for answer in answers) >= 9
-    assert SavedAdapter.load(tmp_path).config.parts[0]["statistics"] is None
+    assert Adapter.load(tmp_path).config.parts[0]["statistics"] is None
 
 
 def test_training_goes_on_with_a_changed_class_list(clip, parts, tmp_path):
     model = PeftModel.from_pretrained(clip.model(), parts[0], is_trainable=True)
     trainer = clip.train(tmp_path, rows(["owl", "cat"], 6), model=model)
-    assert trainer.classifier.classes == ["cat", "golden_retriever", "owl"]
-    assert trainer.adapter.config.parts[0]["statistics"]["counts"] == [6, 4, 6]
+    assert classifier_of(trainer).classes == ["cat", "golden_retriever", "owl"]
+    assert trainer.adapted.config.parts[0]["statistics"]["counts"] == [6, 4, 6]
 
 
 def test_a_frozen_adapter_says_how_to_train_it(clip, parts, tmp_path):

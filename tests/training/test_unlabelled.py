@@ -33,7 +33,7 @@ def test_a_pool_is_one_part_that_the_next_replaces_and_that_can_be_removed(clip,
     once, twice = add(plain, unlabelled=pile()), add(add(plain, unlabelled=pile(["owl"])), unlabelled=pile())
     torch.testing.assert_close(scores(twice), scores(once))
     assert not torch.allclose(scores(once), scores(plain), atol=1e-3)
-    assert once.state.counts("label").tolist() == [2, 2, 2]
+    assert once.counts("label").tolist() == [2, 2, 2]
     torch.testing.assert_close(scores(compose([once], remove=["unlabelled"])), scores(plain))
     once.save_pretrained(tmp_path)
     assert "## Unlabelled images" in (tmp_path / "README.md").read_text()

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from peft_empl import EMPLConfig
-from peft_empl.tuner.config import PRESETS
+from peft_empl.settings import PRESETS
 
 RANGES = {
     "num_virtual_tokens": (1, 512),

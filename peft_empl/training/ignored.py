@@ -5,13 +5,11 @@ from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from ..adapter.model import Adapter
+from ..backbones import Backbone
 from ..tuner.layer import EMPLLayer
 
-OWN_LOSS, OWN_BATCHES = "the adapter's learner has its own loss", "the steps run on cached image features"
+OWN_BATCHES = "the steps run on cached image features"
 IGNORED = {
-    "label_smoothing_factor": OWN_LOSS,
-    "compute_loss_func": OWN_LOSS,
     "data_collator": OWN_BATCHES,
     "dataloader_drop_last": OWN_BATCHES,
     "batch_eval_metrics": "`compute_metrics` gets all the rows at once",
@@ -20,11 +18,10 @@ IGNORED = {
 CARD_KEYS = {"language": "language", "license": "license", "tags": "tags", "dataset_tags": "datasets"}
 
 
-def warn_of_ignored(adapter: Adapter, args: Any, trainer_options: dict[str, Any]) -> None:
+def warn_of_ignored(backbone: Backbone, args: Any, trainer_options: dict[str, Any]) -> None:
     for name, reason in IGNORED.items():
         if trainer_options.get(name) or getattr(args, name, None):
             warnings.warn(f"`{name}` is ignored: {reason}.", stacklevel=3)
-    backbone = adapter.backbone
     if any(weight.requires_grad for module in backbone.vision_modules() for weight in module.parameters()):
         warnings.warn(
             f"The vision tower's trainable weights, such as a LoRA's, get no gradient: {OWN_BATCHES}. "
@@ -35,7 +32,7 @@ def warn_of_ignored(adapter: Adapter, args: Any, trainer_options: dict[str, Any]
         warnings.warn("The model has another adapter, such as a LoRA, which is not saved with this one.", stacklevel=3)
 
 
-def card_metadata(options: dict[str, Any]) -> dict[str, Any]:
+def header_entries(options: dict[str, Any]) -> dict[str, Any]:
     """A card's header, from the arguments of `create_model_card`."""
     given = {name: value for name, value in options.items() if value is not None}
     for name in sorted(given.keys() - CARD_KEYS.keys()):

@@ -1,0 +1,130 @@
+"""The head for one label an image: a ridge regression on class statistics, beside the text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..backbones.layers import Layers
+from ..numerics import precise
+from .head import Head, NameFeatures
+from .regression import regress
+from .statistics import ClassStatistics
+from .weights import ClassWeights
+
+
+@dataclass(frozen=True, eq=False)
+class ClassModel:
+    """All that a view's parts have learned from images, with a row for each of its classes."""
+
+    statistics: ClassStatistics
+    layers: Layers
+    weights: ClassWeights
+    #: Where the statistics include a pool's pseudo-labels: the same without them.
+    labelled: "ClassModel | None" = None
+
+    @property
+    def counts(self) -> Tensor:
+        return self.statistics.counts
+
+    @cached_property
+    def regression(self) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(False):  # a later call may want gradients
+            return regress(self.statistics, self.weights.ridge)
+
+    @cached_property
+    def usual_distances(self) -> Tensor:
+        """d₀ for each class: a new image misses the measured mean by its own spread and by the mean's error."""
+        statistics, labelled = self.statistics, (self.labelled or self).statistics
+        prior = self.weights.spread_prior * (1 + len(self.layers.blocks) * self.layers.weight**2)
+        soft_counts = statistics.counts - labelled.counts
+        freedom = labelled.degrees_of_freedom + soft_counts.sum().item() + (prior > 0)
+        images = labelled.counts + soft_counts / self.weights.pool_row_weight
+        return ((statistics.trace + prior) / max(freedom, 1) * (1 + 1 / images.clamp(min=1))).clamp(min=1e-12)
+
+
+class ClassHead(Head):
+    """`columns` are the names that have statistics, and `others` those that have none."""
+
+    columns: Tensor
+    others: Tensor
+    weight: Tensor
+    offset: Tensor
+    prototypes: Tensor
+    usual_distances: Tensor
+    #: Each trained name's logit for the mean training image: the text's bias toward it, whatever the image shows.
+    text_bias: Tensor
+
+    def __init__(self, names: Sequence[str], texts: NameFeatures, model: ClassModel, rows: Sequence[int | None]):
+        """`rows` gives each name's class in the model, or None."""
+        super().__init__(names, texts)
+        statistics, counts = model.statistics, model.counts.tolist()
+        self.weights, self.layers, self.knows_spread = model.weights, model.layers, statistics.degrees_of_freedom > 0
+        trained = {column: row for column, row in enumerate(rows) if row is not None and counts[row]}
+        (weight, offset), own = model.regression if trained else (statistics.means, model.counts), [*trained.values()]
+        self.keep(
+            columns=torch.tensor(list(trained), dtype=torch.long),
+            others=torch.tensor([column for column in range(len(rows)) if column not in trained], dtype=torch.long),
+            weight=weight[own],
+            offset=offset[own],
+            prototypes=statistics.means[own],
+            usual_distances=model.usual_distances[own],
+        )
+        presence = statistics.counts[own].clamp(max=1)
+        centre = (presence @ statistics.means[own, : texts.tuned.shape[1]] / presence.sum()).to(texts.tuned)
+        self.keep(text_bias=texts.scale * (texts.mixed(self.weights.tuned_share)[self.columns] * centre).sum(1))
+        #: A pool may hold images of no class, so "none of these" is answered without it.
+        self.labelled = ClassHead(names, texts, model.labelled, rows) if model.labelled else None
+
+    def combine(self, features: Tensor, frozen: Tensor, tuned: Tensor, left_out: Tensor | None) -> Tensor:
+        weights, by_name = self.weights, frozen + self.weights.tuned_share_of_new * (tuned - frozen)
+        if not len(self.columns):
+            return by_name
+        x = self.layers.scaled(features, self.tuned.shape[1])
+        outputs = self.outputs(x) if left_out is None else left_out.to(x)[:, self.columns]
+        text = (frozen + weights.tuned_share * (tuned - frozen))[:, self.columns] - weights.centring * self.text_bias
+        shares = (weights.prompt_weight * text + weights.statistics_weight * outputs).log_softmax(1)
+
+        level = by_name[:, self.columns].logsumexp(1)
+        if len(self.others):  # the gate: the log-odds that the image is of a trained class at all
+            signs = self.gate_signs(x, by_name, outputs)
+            gate = (weights.gate_name_weight, weights.gate_output_weight, weights.gate_distance_weight)
+            log_odds = weights.gate_bias + sum(weight * sign for weight, sign in zip(gate, signs, strict=True))
+            level = by_name[:, self.others].logsumexp(1) + log_odds
+        return by_name.index_copy(1, self.columns, shares + level[:, None])
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return x @ self.weight.T + self.offset
+
+    def gate_signs(self, x: Tensor, by_name: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return (
+            by_name[:, self.columns].logsumexp(1) - by_name[:, self.others].logsumexp(1),
+            outputs.amax(1) - self.weights.gate_output_share * self.weights.usual_output,
+            -self.distance(x).log(),
+        )
+
+    def distance(self, x: Tensor) -> Tensor:
+        """d / d₀: the squared distance to the nearest class prototype, over its usual value."""
+        squares = x.square().sum(1, keepdim=True) - 2 * x @ self.prototypes.T + self.prototypes.square().sum(1)
+        return (squares / self.usual_distances).amin(1).clamp(min=1e-2)
+
+    def fits_none(self, features: Tensor, logits: Tensor) -> Tensor:
+        if self.labelled is not None:
+            return self.labelled.fits_none(features, logits)
+        if not len(self.columns):
+            return super().fits_none(features, logits)
+        if not self.knows_spread:
+            raise ValueError('The answer "none of these" needs a class that was trained on two images or more.')
+        features, novelty = precise(features).to(self.tuned.dtype), self.weights.novelty
+        x, frozen = self.layers.scaled(features, self.tuned.shape[1]), self.logits_by(self.frozen, features)
+        trained_class_wins = (logits.argmax(1)[:, None] == self.columns).any(1)
+        if novelty is None:
+            return trained_class_wins & (self.distance(x) > self.weights.far)
+        score = (
+            novelty.distance_weight * self.distance(x).log()
+            - novelty.output_weight * (self.outputs(x).amax(1) - self.weights.usual_output)
+            - novelty.name_weight * frozen[:, self.columns].amax(1)
+        )
+        return (score > novelty.threshold) & (trained_class_wins | (frozen.amax(1) < novelty.name_floor))

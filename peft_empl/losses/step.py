@@ -1,0 +1,120 @@
+"""The tensors of one training step. Each loss term is a function of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backbones import TokenIds
+from ..backbones.encoder import TextState
+from ..prompts.context import Context
+from ..prompts.encoder import TextEncoder
+from ..prompts.names import ClassName
+from ..prompts.unseen import draw, fixed_draw
+from ..settings import Settings
+
+
+@dataclass
+class Step:
+    encoder: TextEncoder
+    settings: Settings
+    context: Context
+    images: Tensor  # (images, size): raw pooled features
+    labels: Tensor  # (images,) indices of `names`, or (images, names) booleans
+    #: A text of each class that the step took, its unseen names, and the prompts that it trains.
+    names: list[TokenIds]
+    unseen: list[TokenIds]
+    prompts: list[int]
+    #: The texts of all the classes, taken or not.
+    classes: list[TokenIds]
+    label_smoothing: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return self.encoder.backbone.logit_scale
+
+    @property
+    def has_energy(self) -> bool:
+        return bool(self.settings.empl_weight and self.unseen)
+
+    @cached_property
+    def state(self) -> TextState:
+        """Of the names and then the unseen ones, before the last layer."""
+        return self.context.before_last_layer(self.encoder, [*self.names, *self.unseen], self.prompts)
+
+    @cached_property
+    def texts(self) -> Tensor:
+        """Unit features, (names and unseen names, prompts, size)."""
+        if not (self.has_energy and self.encoder.backbone.has_plain_attention):
+            return self.encode([*self.names, *self.unseen])
+        features = self.context.last_layer(self.encoder, self.state, *self.context.last_layer_tensors)
+        return features.unflatten(0, (-1, len(self.prompts)))
+
+    def encode(self, names: Sequence[TokenIds]) -> Tensor:
+        return self.context.encode(self.encoder, names, self.prompts)
+
+    def frozen(self, names: Sequence[TokenIds]) -> Tensor:
+        """The base model's features, after the words that the context started from."""
+        return self.encoder.frozen(self.context.opening, names)
+
+
+class Term(NamedTuple):
+    name: str
+    weight: float
+    compute: Callable[[Step], Tensor]
+
+
+def draw_step(
+    encoder: TextEncoder,
+    settings: Settings,
+    context: Context,
+    images: Tensor,
+    classes: Sequence[ClassName],
+    labels: Tensor,
+    unseen_candidates: Sequence[TokenIds],
+) -> Step:
+    """`images` are raw features. `labels` index `classes`, or hold a 0 or 1 for each of them."""
+    images = images[:, : encoder.backbone.feature_size]
+    labels = _checked(labels.to(images.device), len(images), len(classes))
+    taken, images, labels = _draw_classes(classes, images, labels, settings.classes_per_step)
+    names = [name.texts[0] if len(name.texts) == 1 else draw(name.texts, 1)[0] for name in taken]
+    prompts = sorted(torch.randperm(context.num_prompts)[: settings.prompts_per_step].tolist())
+    if context.max_unseen_names:
+        unseen_candidates = fixed_draw(unseen_candidates, max(context.max_unseen_names, settings.num_unseen))
+    unseen = draw(unseen_candidates, settings.num_unseen) if settings.num_unseen else []
+    context = context.perturbed(settings.context_dropout) if torch.is_grad_enabled() else context
+    every = [text for name in classes for text in name.texts]
+    return Step(encoder, settings, context, images, labels, names, unseen, prompts, every)
+
+
+def _checked(labels: Tensor, num_images: int, num_classes: int) -> Tensor:
+    if labels.shape == (num_images, num_classes):
+        if not ((labels == 0) | (labels == 1)).all():
+            raise ValueError("`labels` with a column per class must hold only 0 and 1.")
+        return labels.bool()
+    if labels.shape != (num_images,) or labels.is_floating_point():
+        raise ValueError(
+            f"`labels` must be {num_images} class indices, or zeros and ones of shape ({num_images}, {num_classes}); "
+            f"got {labels.dtype} of shape {tuple(labels.shape)}."
+        )
+    if len(wrong := labels[(labels < 0) | (labels >= num_classes)]):
+        raise ValueError(f"Label {int(wrong[0])} is out of range: the text holds {num_classes} class names.")
+    return labels.long()
+
+
+def _draw_classes(
+    classes: Sequence[ClassName], images: Tensor, labels: Tensor, count: int | None
+) -> tuple[Sequence[ClassName], Tensor, Tensor]:
+    """Algorithm 2's subset of the classes, with their images. Classes that are in the batch come first."""
+    if count is None or count >= len(classes):
+        return classes, images, labels
+    present = labels.any(0) if labels.ndim == 2 else torch.bincount(labels, minlength=len(classes)) > 0
+    chosen = (present.cpu() + torch.rand(len(classes))).topk(count).indices.sort().values.to(labels.device)
+    names = [classes[index] for index in chosen.tolist()]
+    if labels.ndim == 2:
+        return names, images, labels[:, chosen]
+    rows = torch.isin(labels, chosen)
+    return names, images[rows], torch.searchsorted(chosen, labels[rows])

@@ -1,0 +1,105 @@
+"""A context is what an adapter learns of the text. Nothing outside this folder knows its shape."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+from torch import Tensor
+
+from ..backbones import TokenIds
+from ..backbones.encoder import TextState
+from ..cache import digest
+from .encoder import TextEncoder
+
+
+class Context(ABC):
+    #: All that describes it but its numbers. It is saved as it is, and `layout.context(tensor)` makes the context.
+    layout: Any
+
+    @property
+    @abstractmethod
+    def tensors(self) -> tuple[Tensor, ...]:
+        """A part's context has one."""
+
+    @property
+    @abstractmethod
+    def opening(self) -> TokenIds:
+        """The words before a name that it started from."""
+
+    @property
+    @abstractmethod
+    def length(self) -> int:
+        """How many tokens of a text it takes."""
+
+    @property
+    def num_prompts(self) -> int:
+        return 1
+
+    @property
+    def started_from_words(self) -> bool:
+        return self.length == len(self.opening)
+
+    @property
+    def is_untrained(self) -> bool:
+        """False where that cannot be told without the base model."""
+        return False
+
+    @property
+    def max_unseen_names(self) -> int | None:
+        """A limit on the distinct unseen names of a run, where each new one is costly."""
+        return None
+
+    @property
+    def key(self) -> str:
+        return digest([*self.tensors, str(self.layout)])
+
+    @abstractmethod
+    def is_plain_text(self, encoder: TextEncoder, opening: TokenIds) -> bool:
+        """Whether it gives just the frozen model's features for these words before the name."""
+
+    @abstractmethod
+    def encode(self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None) -> Tensor:
+        """Unit features, (names, prompts, size)."""
+
+    # The same in two halves, so that the Langevin chain can run the second again and again
+
+    @abstractmethod
+    def before_last_layer(
+        self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None
+    ) -> TextState:
+        """A row for each name under each prompt, name by name."""
+
+    @property
+    def last_layer_tensors(self) -> tuple[Tensor, ...]:
+        """Its own numbers that the last layer reads."""
+        return ()
+
+    @abstractmethod
+    def last_layer(self, encoder: TextEncoder, state: TextState, *tensors: Tensor) -> Tensor:
+        """Unit features, (..., rows, size). `tensors` stand for `last_layer_tensors`."""
+
+    # For the stock text model
+
+    @abstractmethod
+    def frame(self, encoder: TextEncoder, names: Sequence[TokenIds], min_length: int = 0) -> tuple[Tensor, Tensor]:
+        """The token ids of every name under every prompt, and where each row is pooled."""
+
+    @abstractmethod
+    def embed(self, encoder: TextEncoder, ids: Tensor) -> Tensor:
+        """The input embeddings of framed ids."""
+
+    def pooled_states(self, encoder: TextEncoder, names: Sequence[TokenIds]) -> Tensor | None:
+        """The pooled position's last state in each framed row, or None where the stock tower gives it."""
+        return None
+
+    def nearest_words(self, encoder: TextEncoder) -> list[list[list[str]]]:
+        """For each prompt and each of its input tokens, the vocabulary's nearest entries by cosine."""
+        return []
+
+    def perturbed(self, dropout: float) -> Self:
+        """As one training step sees it."""
+        return self
+
+    def as_saved(self, encoder: TextEncoder) -> Tensor:
+        """A part's numbers as a file holds them."""
+        return self.tensors[0].detach().float()

@@ -1,0 +1,142 @@
+"""What left-out scores say of a dataset."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..adapter.learning import add_images, set_task
+from ..adapter.model import AdaptedModel, Scoring
+from ..backbones.layers import POOLED
+from ..data.features import FeatureSet
+from ..evaluation.estimate import LeftOutScores, estimate, left_out_scores
+from ..heads.copies import copy_groups
+from ..heads.picking import pick
+from ..prompts.names import ClassName
+
+VIEW = "label"
+THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
+CONFUSED_PAIRS = 5
+#: The ridge for suspects, over the features' variance: firmer than a head's, so that wrong labels cannot vouch for
+#: each other. It comes to about 0.2 on photographs.
+SUSPECT_RIDGE = 0.35
+#: Duplicates are this many times closer than images that are merely left out together.
+DUPLICATE_STRICTNESS = 2.5
+
+
+@dataclass(frozen=True)
+class Suspect:
+    row: int
+    label: str
+    #: The likeliest other class, or for a tag "add" or "remove".
+    suggested: str
+    #: The probability that the data is wrong here.
+    doubt: float
+
+
+def learned(
+    base: AdaptedModel, names: Sequence[ClassName], data: FeatureSet, ridge: float | None = None
+) -> AdaptedModel:
+    """The adapter that `train --max_steps 0` would save."""
+    set_task(model := base.holding(base.adapter), data.multi_label)
+    add_images(model, VIEW, names, data, ridge)
+    return model
+
+
+def trust(model: AdaptedModel, data: FeatureSet) -> dict[str, Any]:
+    """Every figure is of images that were left out. They are None where no class has two unlike images."""
+    left_out = left_out_scores(model, VIEW, data, max_rows=len(data))
+    scores, results = estimate(model, VIEW, left_out, "") or (None, [])
+    first = results[0] if results else None
+    interval = first and [first.figure.low, first.figure.high]
+    if scores and data.multi_label:
+        return {**scores.figures(), "interval": interval}
+    figures = {"accuracy": first and first.figure.value, "zero_shot_accuracy": first and first.zero_shot.value}
+    return {"images": int(left_out.judged.sum()), **figures, "interval": interval, **_confusions(left_out)}
+
+
+def _confusions(left_out: LeftOutScores) -> dict[str, Any]:
+    classes, labels = left_out.data.classes, left_out.data.labels[left_out.judged]
+    (confidence, chosen), count = left_out.logits[left_out.judged].softmax(1).max(1), len(classes)
+    confusion = torch.bincount(labels * count + chosen, minlength=count**2).view(count, count)
+    mistakes = (confusion + confusion.T).triu(1).flatten().topk(min(CONFUSED_PAIRS, count))
+
+    def share(mask: Tensor) -> float | None:
+        return mask.double().mean().item() if len(mask) else None
+
+    return {
+        "recall": {name: share(chosen[labels == index] == index) for index, name in enumerate(classes)},
+        "confusion": confusion.tolist(),
+        "confused": [
+            {"classes": [classes[index] for index in divmod(place, count)], "images": images}
+            for images, place in zip(mistakes.values.tolist(), mistakes.indices.tolist(), strict=True)
+            if images
+        ],
+        "thresholds": [
+            {
+                "min_score": least,
+                "answered": share(confidence >= least),
+                "accuracy": share((chosen == labels)[confidence >= least]),
+            }
+            for least in THRESHOLDS
+        ],
+    }
+
+
+def rank_suspects(base: AdaptedModel, names: Sequence[ClassName], data: FeatureSet) -> list[Suspect]:
+    """The most doubtful first: every image that can be judged, or the tags likeliest to be missing or wrong."""
+    ridge = max(SUSPECT_RIDGE * _scaled(base, data).var(0).sum().item(), 1e-3)
+    left_out = left_out_scores(learned(base, names, data, ridge), VIEW, data, max_rows=len(data))
+    if data.multi_label:
+        return _doubtful_tags(data, left_out.logits)
+    labels, classes = left_out.data.labels, left_out.data.classes
+    own = left_out.logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
+    suggested = left_out.logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
+    ranked = [row for row in own.argsort(stable=True).tolist() if left_out.judged[row]]
+    return [
+        Suspect(row, classes[int(labels[row])], classes[int(suggested[row])], 1 - own[row].exp().item())
+        for row in ranked
+    ]
+
+
+def _doubtful_tags(data: FeatureSet, log_odds: Tensor) -> list[Suspect]:
+    """All that are more likely wrong than right, and at least as many as there are images."""
+    doubts, places = log_odds.where(~data.labels, -log_odds).sigmoid().flatten().sort(descending=True, stable=True)
+    count = max(int((doubts > 0.5).sum()), len(data))
+    cells = (divmod(place, len(data.classes)) for place in places[:count].tolist())
+    return [
+        Suspect(row, data.classes[tag], "remove" if data.labels[row, tag] else "add", doubt)
+        for (row, tag), doubt in zip(cells, doubts.tolist(), strict=False)
+    ]
+
+
+def find_duplicates(model: AdaptedModel, data: FeatureSet) -> list[list[int]]:
+    """Groups of rows. Those whose labels disagree come first."""
+    groups, labels = dict[int, list[int]](), data.labels.unique(dim=0, return_inverse=True)[1]
+    for row, first in enumerate(copy_groups(_scaled(model, data), labels, DUPLICATE_STRICTNESS).tolist()):
+        groups.setdefault(first, []).append(row)
+    return sorted((rows for rows in groups.values() if len(rows) > 1), key=lambda rows: -len(labels[rows].unique()))
+
+
+def label_next(model: AdaptedModel, data: FeatureSet, pool: FeatureSet, count: int) -> list[tuple[int, int]]:
+    """Rows of the pool, each with its likeliest class, for a model that has learned the labelled images."""
+    if not len(rows := (~torch.isin(pool.ids, data.ids)).nonzero()[:, 0]):
+        return []
+    pool, head = (
+        pool.select(rows),
+        model.head_for(data.classes, Scoring(pooled_only=model.has_pooled_only(data.features))),
+    )
+    probabilities = head.probabilities(model.run(head, pool.features))
+    # For tags, the doubt is that of the least certain one.
+    closest = probabilities.gather(1, (probabilities - 0.5).abs().argmin(1, keepdim=True))
+    choices = torch.cat([closest, 1 - closest], 1) if data.multi_label else probabilities
+    labelled = _scaled(model, data)
+    picked = pick(_scaled(model, pool)[:, : labelled.shape[1]], labelled, choices, count)
+    return [(int(rows[row]), int(probabilities[row].argmax())) for row in picked]
+
+
+def _scaled(model: AdaptedModel, data: FeatureSet) -> Tensor:
+    layers = POOLED if model.has_pooled_only(data.features) else model.layers
+    return layers.scaled(data.features, model.backbone.feature_size)
