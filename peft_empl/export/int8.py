@@ -29,7 +29,7 @@ def quantise(file: Path, pixels: Sequence[np.ndarray]) -> None:
             ignored_scope=nncf.IgnoredScope(patterns=["^rest/.*"], validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(
                 smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=SMOOTHING),
-                # Without VNNI a CPU adds pairs of products in 16 bits, which weights of the full range overflow.
+                # Without VNNI a CPU adds pairs of products in 16 bits, which weights of the full range can overflow.
                 overflow_fix=nncf.OverflowFix.ENABLE,
             ),
         )
