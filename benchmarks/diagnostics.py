@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from runner import DEFAULTS, Runner, flags, halves, load
+from runner import INPUT_TOKENS, Runner, flags, halves, load
 
 from peft_empl.evaluation import diagnostics, plots
 
@@ -16,11 +16,11 @@ train = train.keep(halves(train.classes)[0]).sample(16, seed)
 test = load(args.dataset, "test").keep(train.classes)
 
 gaps = {}
-for method in ("CoOp", DEFAULTS):
-    adapter = runner.classifier(runner.train_method(method, train, seed)).adapter
-    names = [name.token_ids for name in adapter.state.views["label"].names]
-    plain = adapter.frozen_features(names, adapter.state.base.init_ids)
-    for title, texts in {"zero-shot": plain, method: adapter.tuned_features(names, adapter.context())}.items():
+for method in ("CoOp", INPUT_TOKENS):
+    model = runner.model(runner.train_method(method, train, seed))
+    names = model.adapter.views["label"].names
+    plain = model.frozen_features(names, model.context().opening)
+    for title, texts in {"zero-shot": plain, method: model.tuned_features(names, model.context())}.items():
         gaps[title] = diagnostics.modality_gap(runner.encode(test).features, texts.cpu(), test.labels)
 plots.gap_plot(gaps).savefig(args.output_dir / "gap.png")
 
@@ -28,5 +28,7 @@ history = json.loads((runner.last_folder / "trainer_state.json").read_text())["l
 plots.curves_plot(history).savefig(args.output_dir / "curves.png")
 
 few = train.sample(4, seed)
-embeddings = diagnostics.virtual_prompts(adapter, names, runner.encode(few).features, few.labels)
+embeddings = diagnostics.virtual_prompts(
+    model, [name.token_ids for name in names], runner.encode(few).features, few.labels
+)
 plots.prompts_plot(*embeddings, few.labels, few.classes).savefig(args.output_dir / "prompts.png")

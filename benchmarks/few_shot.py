@@ -14,7 +14,6 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import normalize
 
 from peft_empl.evaluation.metrics import Classification
-from peft_empl.tuner.saved import SavedAdapter
 
 ZERO_SHOT, PROBE, NO_STEPS, DEFAULT = "zero-shot", "logistic regression", "`--max_steps 0`", "the default"
 
@@ -27,7 +26,7 @@ runner = Runner(args)
 
 def pooled(rows):
     data = runner.encode(rows)
-    return replace(data, features=data.features[:, : runner.classifier(None).adapter.backbone.feature_size])
+    return replace(data, features=data.features[:, : runner.encoder.backbone.feature_size])
 
 
 def probe_accuracy(rows, test):
@@ -37,14 +36,6 @@ def probe_accuracy(rows, test):
         probe = GridSearchCV(probe, {"C": np.logspace(0, 4, 5)}, cv=4)
     probe.fit(normalize(pooled(rows).features), rows.labels)
     return probe.score(normalize(pooled(test).features), test.labels)
-
-
-def in_format_1(prompt, rows):
-    """Statistics of the pooled feature, with weights that follow from the counts."""
-    state = runner.with_statistics(prompt, pooled(rows)).state
-    return SavedAdapter.of(
-        state.with_parts([replace(part, evidence=replace(part.evidence, recipe=None)) for part in state.parts])
-    )
 
 
 def error_by_chance(adapter, test):
@@ -61,9 +52,8 @@ def scores(rows, test, seed):
     heads = {NO_STEPS: runner.with_statistics(None, rows)}
     for method in args.methods if args.max_steps != 0 else []:
         prompt = runner.train_method(method, rows, seed)
-        found[f"{method.removesuffix(', defaults')}, prompt alone"] = runner.accuracy(prompt, test)
+        found[f"{method}, prompt alone"] = runner.accuracy(prompt, test)
         if method == DEFAULTS:
-            found["the head of format 1"] = runner.accuracy(in_format_1(prompt, rows), test)
             heads[DEFAULT] = runner.with_statistics(prompt, rows)
     found["`--max_steps 0`, pooled feature alone"] = runner.accuracy(runner.with_statistics(None, pooled(rows)), test)
     found |= {name: runner.accuracy(adapter, test) for name, adapter in heads.items()}

@@ -1,6 +1,6 @@
 """Multi-label zero-shot: hold out every other label, then rank the unseen labels alone (ZSL) and all (GZSL)."""
 
-from runner import DEFAULTS, Runner, Table, flags, load
+from runner import DEFAULTS, INPUT_TOKENS, Runner, Table, flags, load
 
 from peft_empl.evaluation.report import score
 
@@ -14,13 +14,14 @@ seen, unseen = train.keep(train.classes[::2]), train.classes[1::2]
 def scores(adapter):
     prefix, found = "" if adapter else "zero_shot_", []
     for rows in (test.keep(unseen), test):
-        figures = score(runner.classifier(adapter), runner.encode(rows)).figures()
+        figures = score(runner.model(adapter), runner.encode(rows)).figures()
         found += [figures[prefix + name] for name in ("map", "f1_at_3", "consistency_rate")]
     return found
 
 
 table = Table("method", *(f"{task} {name}" for task in ("ZSL", "GZSL") for name in ("mAP", "F1", "consistency")))
 table.row("zero-shot", [scores(None)])
-for method, prompts in [("CoOp", 1), *((DEFAULTS, count) for count in args.prompts)]:
+for method, prompts in [("CoOp", 1), *((INPUT_TOKENS, count) for count in args.prompts)]:
     adapters = [runner.train_method(method, seen, seed, num_prompts=prompts) for seed in args.seeds]
     table.row(f"{method}, {prompts} prompt{'s' * (prompts > 1)}", [scores(adapter) for adapter in adapters])
+table.row(DEFAULTS, [scores(runner.train_method(DEFAULTS, seen, seed)) for seed in args.seeds])

@@ -7,6 +7,7 @@ import torch
 from runner import DEFAULTS, Runner, drawn_classes, flags, print_by_set
 
 from peft_empl import compose
+from peft_empl.classifier.answers import answers_of
 
 parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[4, 16])
@@ -22,8 +23,8 @@ def trained(rows, classes, shots, seed):
 
 def none_of_these(adapter, test, base):
     """The shares of the other classes' images and of the trained ones' that get that answer."""
-    classifier = runner.classifier(adapter)
-    answers = classifier.answers(classifier.head(base), runner.encode(test).features, allow_none=True, top_k=1)
+    model = runner.model(adapter)
+    answers = answers_of(model, model.head_for(base), runner.encode(test).features, allow_none=True, top_k=1)
     none = torch.tensor([answer["label"] is None for answer in answers]).double()
     is_base = torch.tensor([name in base for name in test.classes])[test.labels]
     return [none[~is_base].mean().item(), none[is_base].mean().item()]

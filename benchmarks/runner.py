@@ -4,50 +4,53 @@ import argparse
 import statistics
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import datasets
+import scipy.stats
 import torch
 import transformers
 from peft import get_peft_model
 from torch import Tensor
 
-from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
-from peft_empl.adapter.learning import add_images, add_names
-from peft_empl.adapter.naming import class_names
-from peft_empl.backbones.loading import DEFAULT_MODEL, load_base_model
+import peft_empl
+from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments
+from peft_empl.adapter.adapter import Adapter
+from peft_empl.adapter.learning import add_images, add_names, set_task
+from peft_empl.adapter.model import AdaptedModel
+from peft_empl.adapter.opening import open_model
+from peft_empl.backbones.loading import DEFAULT_MODEL, load_processor
 from peft_empl.cache import digest
 from peft_empl.data.features import FeatureSet
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.splits import ReadOptions, load_splits, pick_split
 from peft_empl.evaluation.metrics import Classification
-from peft_empl.tuner.saved import SavedAdapter
+from peft_empl.settings import SETTING_NAMES
+from peft_empl.tuner.live import active_model
 
 SUITE = ("eurosat", "dtd", "ucmerced", "gtsrb", "food101", "pets")
 
-KEYED_ARGUMENTS = (
-    *("seed", "max_steps", "num_train_epochs", "per_device_train_batch_size", "class_statistics", "optim"),
-    *("learning_rate", "lr_scheduler_type", "warmup_steps", "max_grad_norm", "adam_beta1", "adam_beta2"),
-)
+#: Part of the name of all that is kept in `--runs`, so that nothing there outlives a change to the package.
+CODE = digest(path.read_bytes() for path in sorted(Path(peft_empl.__file__).parent.rglob("*.py")))
 
 #: The preset of each method, and the settings that differ from it.
-METHODS: dict[str, tuple[str | None, dict[str, Any]]] = {
+METHODS: dict[str, tuple[str, dict[str, Any]]] = {
+    "deep context": ("deep", {}),
     "CoOp": ("coop", {}),
     "CoOp with the pull": ("coop", {"frozen_pull": EMPLConfig().pull_weight}),
-    "EMPL without the energy": (None, {"empl_weight": 0.0}),
-    "EMPL without the pull": (None, {"frozen_pull": 0.0}),
+    "EMPL without the energy": ("empl", {"empl_weight": 0.0}),
+    "EMPL without the pull": ("empl", {"frozen_pull": 0.0}),
     "EMPL, preset": ("empl-paper", {}),
-    "EMPL, defaults": (None, {}),
+    "EMPL, input tokens": ("empl", {}),
     "ProDA": ("proda", {}),
     "ProDA with EMPL": ("proda", {"empl_weight": EMPLConfig.empl_weight, "num_unseen": EMPLConfig.num_unseen}),
     "algebra": ("algebra-paper", {"regularizer": None}),
     "algebra, regularised": ("algebra-paper", {}),
     "algebra, preset": ("algebra-paper", {}),
 }
-DEFAULTS = "EMPL, defaults"
+DEFAULTS, INPUT_TOKENS = "deep context", "EMPL, input tokens"
 # The algebra paper's 20 epochs are 20 steps on a few images, too few for its SGD. These methods take Adam instead.
 WITH_ADAM = {"algebra", "algebra, regularised"}
 
@@ -93,10 +96,8 @@ class Runner:
         datasets.disable_progress_bars()
         warnings.filterwarnings("ignore", "Fewer than|The number of unique classes")
         self.args = args
-        self.base, self.processor = load_base_model(args.model, args.device, args.dtype)
-        self._classifier = PromptClassifier(self.base, self.processor)
-        self._classifier.opened_by_name(args.dtype, backend=None)
-        self._untrained, self._saved = self._classifier.adapter.state, None
+        self._zero_shot, self.encoder = open_model(args.model, args.device, args.dtype)
+        self.base, self.processor = self._zero_shot.backbone.model, load_processor(args.model)
         self._encoded: dict[str, FeatureSet] = {}
 
     def suite(self) -> dict[str, tuple[LabelledImages, LabelledImages]]:
@@ -111,78 +112,70 @@ class Runner:
             return data
         key = digest([data.rows._fingerprint, data.labels, str(data.classes)])
         if key not in self._encoded:
-            self._encoded[key] = data.encode(self._classifier.encoder, progress=False)
+            self._encoded[key] = data.encode(self.encoder, progress=False)
         return self._encoded[key]
 
-    def train(
-        self, data: LabelledImages, config: EMPLConfig, seed: int, preset: str = "coop", **changes: Any
-    ) -> SavedAdapter | None:
-        """The prompt alone, or None if no step is taken. A run that was made before is read from `--runs`."""
-        if self.args.max_steps == 0:
+    def train_method(self, method: str, data: LabelledImages, seed: int, **changes: Any) -> Adapter | None:
+        """The prompt alone, by one of `METHODS`. `changes` are to its config or its optimiser.
+
+        It is None for "zero-shot", and where no step is taken. A run that was made before is read from `--runs`.
+        """
+        if method == "zero-shot" or self.args.max_steps == 0:
             return None
-        changes = {"seed": seed, "class_statistics": False, "disable_tqdm": True, **changes}
+        preset, own = METHODS[method]
+        changes = {**own, "seed": seed, **({"max_steps": 20} if method in WITH_ADAM else {}), **changes}
         changes |= {"max_steps": self.args.max_steps} if self.args.max_steps else {}
-        arguments = EMPLTrainingArguments.from_preset(preset, str(self.args.runs), **changes)
-        arguments = arguments.for_shots(data.counts.float().mean().item())
-        recipe = [asdict(config.checked()[0]), [getattr(arguments, name) for name in KEYED_ARGUMENTS]]
         rows = [str(data.classes), str(data.left_out), data.labels, self.encode(data).ids]
-        self.last_folder = folder = self.args.runs / digest([self.args.model, str(self.args.dtype), str(recipe), *rows])
+        key = digest([CODE, self.args.model, str(self.args.dtype), method, str(sorted(changes.items())), *rows])
+        self.last_folder = folder = self.args.runs / key
         if not (folder / "trainer_state.json").exists():
             transformers.set_seed(seed)
-            model = get_peft_model(self.base, config)
+            settings = {name: changes.pop(name) for name in SETTING_NAMES if name in changes}
+            model = get_peft_model(
+                self.base, EMPLConfig.from_preset(preset, tokenizer=self.processor.tokenizer, **settings)
+            )
+            active_model(model).text = self._zero_shot.text  # for the passes that it remembers
+            optimiser = "coop" if method in WITH_ADAM else preset
+            arguments = EMPLTrainingArguments.from_preset(
+                optimiser, str(folder), class_statistics=False, disable_tqdm=True, **changes
+            )
             trainer = EMPLTrainer(model, arguments, train_dataset=data, processing_class=self.processor)
+            trainer.encoder = self.encoder
             trainer.train()
-            trainer.save_model(str(folder))
+            trainer.save_model()
             trainer.state.save_to_json(str(folder / "trainer_state.json"))
             model.unload()
-        return SavedAdapter.load(folder)
+        return Adapter.load(folder)
 
-    def train_method(self, method: str, data: LabelledImages, seed: int, **settings: Any) -> SavedAdapter | None:
-        """One of `METHODS`, or None for "zero-shot". `settings` change its config."""
-        if method == "zero-shot":
-            return None
-        preset, own_settings = METHODS[method]
-        settings = {**own_settings, **settings}
-        config = EMPLConfig.from_preset(preset, **settings) if preset else EMPLConfig(**settings)
-        if method in WITH_ADAM:
-            return self.train(data, config, seed, max_steps=20)
-        return self.train(data, config, seed, preset or "coop")
+    def model(self, adapter: Adapter | None) -> AdaptedModel:
+        """None stands for the base model. All share its remembered text features."""
+        return self._zero_shot.holding(adapter or self._zero_shot.adapter)
 
-    def with_statistics(self, prompt: SavedAdapter | None, data: LabelledImages | FeatureSet) -> SavedAdapter:
+    def with_statistics(
+        self, prompt: Adapter | None, data: LabelledImages | FeatureSet, descriptions: Any = None
+    ) -> Adapter:
         """The adapter as training saves it by default. Statistics do not affect the steps, so one run serves both."""
-        encoded, adapter = self.encode(data).without_empty_classes(), self.classifier(prompt).adapter
-        names = class_names(adapter, encoded.classes)
-        add_images(adapter, adapter.settings.view, names, encoded.features, encoded.labels, encoded.ids)
-        return self.saved()
+        encoded, model = self.encode(data).without_empty_classes(), self.model(prompt)
+        set_task(model, encoded.multi_label)
+        add_images(model, model.adapter.settings.view, model.class_names(encoded.classes, descriptions), encoded)
+        return model.adapter
 
-    def with_names(self, adapter: SavedAdapter | None, labels: Sequence[str]) -> SavedAdapter:
-        learner = self.classifier(adapter).adapter
-        add_names(learner, learner.settings.view, class_names(learner, labels))
-        return self.saved()
+    def with_names(self, adapter: Adapter | None, labels: Sequence[str]) -> Adapter:
+        model = self.model(adapter)
+        add_names(model, model.adapter.settings.view, model.class_names(labels))
+        return model.adapter
 
-    def saved(self) -> SavedAdapter:
-        """The latest classifier's adapter, after it has learned something."""
-        self._saved = self._classifier.saved()
-        return self._saved
-
-    def classifier(self, adapter: SavedAdapter | None) -> PromptClassifier:
-        """None stands for the base model. Only the latest classifier works: all share one, for its text features."""
-        if adapter is None or adapter is not self._saved:
-            self._classifier.adapter.store(adapter.state if adapter else self._untrained)
-            self._saved = adapter
-        return self._classifier
-
-    def logits(self, adapter: SavedAdapter | None, data: LabelledImages, **options: Any) -> Tensor:
-        features, classifier = self.encode(data).features, self.classifier(adapter)
+    def logits(self, adapter: Adapter | None, data: LabelledImages, **options: Any) -> Tensor:
+        features, model = self.encode(data).features, self.model(adapter)
         if adapter is None:
-            return classifier.zero_shot_logits(features, data.classes)
-        return classifier.logits(features, data.classes, **options)
+            return model.zero_shot_logits(features, data.classes)
+        return model.logits(features, data.classes, **options)
 
-    def accuracy(self, adapter: SavedAdapter | None, data: LabelledImages, **options: Any) -> float:
+    def accuracy(self, adapter: Adapter | None, data: LabelledImages, **options: Any) -> float:
         """Choosing among the data's classes."""
         return (self.logits(adapter, data, **options).argmax(1) == data.labels).float().mean().item()
 
-    def base_new_all(self, adapter: SavedAdapter | None, test: LabelledImages, base: Sequence[str]) -> list[float]:
+    def base_new_all(self, adapter: Adapter | None, test: LabelledImages, base: Sequence[str]) -> list[float]:
         """Mean accuracy by class: choosing among the base classes, among the others, and among all."""
         logits, is_base = self.logits(adapter, test), torch.tensor([name in base for name in test.classes])
 
@@ -192,7 +185,7 @@ class Runner:
 
         return [by_class(is_base), by_class(~is_base), by_class(torch.ones_like(is_base))]
 
-    def calibration_error(self, adapter: SavedAdapter | None, data: LabelledImages) -> float:
+    def calibration_error(self, adapter: Adapter | None, data: LabelledImages) -> float:
         probabilities = self.logits(adapter, data).softmax(1)
         return Classification().compute(predictions=probabilities, references=data.labels)["calibration_error"]
 
@@ -242,3 +235,26 @@ class Table:
             return "-"
         spread = f" ± {100 * statistics.stdev(values):.1f}" if len(set(values)) > 1 else ""
         return f"{100 * statistics.mean(values):.1f}{spread}"
+
+
+def paired_difference(runs: Sequence[Sequence[float]], baseline: Sequence[Sequence[float]]) -> str:
+    """From (sets, seeds) figures on the same splits: the suite's mean gain in points, and its 95% interval over seeds."""
+    gains = 100 * (torch.tensor(runs) - torch.tensor(baseline)).mean(0).double()
+    if len(gains) < 2:
+        return f"{gains.item():+.1f}"
+    margin = scipy.stats.t.ppf(0.975, len(gains) - 1) * gains.std() / len(gains) ** 0.5
+    return f"{gains.mean():+.1f} ± {margin:.1f}"
+
+
+def print_differences(
+    columns: Sequence[str], runs: dict[str, list[dict[str, Any]]], rows: Sequence[str], baseline: str
+) -> None:
+    """Of runs as `print_by_set` takes them."""
+
+    def figures(row: str, column: int) -> list[list[float]]:
+        return [[run[row][column] for run in of_set] for of_set in runs.values()]
+
+    Table(f"gain over {baseline}", *columns)
+    for row in rows:
+        cells = (paired_difference(figures(row, column), figures(baseline, column)) for column in range(len(columns)))
+        print("| " + " | ".join([row, *cells]) + " |", flush=True)

@@ -23,13 +23,14 @@ from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
 from peft_empl.adapter.learning import add_images
-from peft_empl.adapter.naming import class_names
 from peft_empl.adapter.pooling import set_pool
-from peft_empl.adapter.unseen import bundled_nouns
 from peft_empl.backbones.engines import bfloat16_pays
-from peft_empl.backbones.loading import DEFAULT_MODEL
+from peft_empl.backbones.loading import DEFAULT_MODEL, load_processor
+from peft_empl.classifier.classifier import model_and_encoder
+from peft_empl.data.features import FeatureSet
 from peft_empl.data.images import content_key
-from peft_empl.tuner.live import active_adapter
+from peft_empl.prompts.unseen import bundled_nouns
+from peft_empl.tuner.live import active_model
 
 
 def tower(width, layers):
@@ -71,14 +72,14 @@ def one_step(family, size, device, classes, settings):
         full_size_model(family, size).to(device),
         EMPLConfig.from_preset(**settings) if "name" in settings else EMPLConfig(**settings),
     )
-    adapter = active_adapter(model)
+    adapter = active_model(model)
     names = [(100 + index, 100 + index % 7) for index in range(classes)]
-    ids = adapter.backbone.frame(names, adapter.state.base.special_tokens)[0]
+    ids = adapter.backbone.frame(names, adapter.text.special)[0]
     images, start = torch.randn(2048, adapter.backbone.feature_size, device=device), time.perf_counter()
     with torch.autocast(ids.device.type, torch.bfloat16, enabled=bfloat16_pays(adapter.backbone)):
         loss = model(input_ids=ids, image_embeds=images, labels=torch.arange(2048) % classes, loss_only=True)["loss"]
     loss.backward()
-    adapter.state.contexts.grad.sum().item()  # waits for the device
+    adapter.parameters[0].grad.sum().item()  # waits for the device
     return f"{time.perf_counter() - start:.1f} s"
 
 
@@ -88,7 +89,7 @@ def stream(count, folder):
         Image.fromarray(np.random.default_rng(index).integers(255, size=(8, 8, 3), dtype=np.uint8)).resize(
             (256, 256)
         ).save(file)
-    classifier.encoder.encode_cached(files, progress=False)
+    model_and_encoder(classifier)[1].encode_cached(files, progress=False)
     classifier.predict(files, ["cat", "dog"])
     return ""
 
@@ -98,11 +99,11 @@ def train_from_cache(count, classes, folder):
     features = datasets.Features(
         {"image": datasets.Image(decode=False), "label": datasets.ClassLabel(names=bundled_nouns()[:classes])}
     )
-    cache = classifier.encoder.cache()
+    cache = model_and_encoder(classifier)[1].cache()
 
     def rows():
         for number in range(count):
-            cache.put(content_key(image := numbered_image(number)), torch.randn(classifier.encoder.size))
+            cache.put(content_key(image := numbered_image(number)), torch.randn(model_and_encoder(classifier)[1].size))
             yield {"image": image, "label": number % classes}
 
     data = datasets.Dataset.from_generator(rows, features, cache_dir=str(folder), fingerprint="rows")
@@ -113,16 +114,34 @@ def train_from_cache(count, classes, folder):
     return f"adapter of {sum(path.stat().st_size for path in (folder / 'adapter').iterdir()) / 1e6:.2f} MB"
 
 
+def train_deep(size, device, count, folder):
+    """On SigLIP, with random features."""
+    model = get_peft_model(
+        full_size_model("SigLIP", size).to(device),
+        EMPLConfig.from_preset("deep", tokenizer=(processor := load_processor(DEFAULT_MODEL)).tokenizer),
+    )
+    features, start = torch.randn(4 * count, active_model(model).backbone.feature_size), time.perf_counter()
+    data = FeatureSet(features, torch.arange(4 * count), torch.arange(4 * count) % count, bundled_nouns()[:count])
+    arguments = EMPLTrainingArguments(str(folder / "adapter"), disable_tqdm=True)
+    EMPLTrainer(model, arguments, train_dataset=data, processing_class=processor).train()
+    return f"{time.perf_counter() - start:.0f} s"
+
+
 def pool(count, classes, folder):
     """On features as wide as SigLIP's with its earlier layers."""
     classifier = tiny_classifier(vision_width=768, vision_layers=4)
-    adapter, labels = classifier.adapter, torch.arange(count) % classes
-    features = torch.randn(count, classifier.encoder.size)
+    model, labels = model_and_encoder(classifier)[0], torch.arange(count) % classes
+    features = torch.randn(count, model_and_encoder(classifier)[1].size)
     features.index_put_((torch.arange(count), labels), torch.tensor(20.0))
-    names, view, shots = class_names(adapter, bundled_nouns()[:classes]), adapter.settings.view, slice(2 * classes)
-    add_images(adapter, view, names, features[shots], labels[shots], torch.arange(count)[shots])
+    names, view, shots = model.class_names(bundled_nouns()[:classes]), "label", slice(2 * classes)
+    add_images(
+        model,
+        view,
+        names,
+        FeatureSet(features[shots], torch.arange(count)[shots], labels[shots], bundled_nouns()[:classes]),
+    )
     start = time.perf_counter()
-    set_pool(adapter, view, features, torch.arange(count))
+    set_pool(model, view, FeatureSet(features, torch.arange(count)))
     return f"{time.perf_counter() - start:.0f} s"
 
 
@@ -147,7 +166,8 @@ def cases(size, device):
             for family in families
             for count in (100, 1000)
         ],
-        "subset": [step("the default step on 1,000 classes", family, 1000) for family in families],
+        "subset": [step("a step of input tokens on 1,000 classes", family, 1000) for family in families],
+        "deep": [("SigLIP, deep context on 1,000 classes", train_deep, (size, device, 1000))],
         "proda": [
             step("a ProDA step on all of 1,000 classes", family, 1000, name="proda", classes_per_step=None)
             for family in families

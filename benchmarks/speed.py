@@ -2,7 +2,7 @@
 
 python benchmarks/speed.py DATA_FOLDER [--only clip_step ...]
 
-DATA_FOLDER holds `eurosat` and `cifar100`. Both sides compute in float32 unless a row says otherwise.
+DATA_FOLDER holds `eurosat`, `gtsrb` and `cifar100`. Both sides compute in float32 unless a row says otherwise.
 """
 
 import argparse
@@ -21,12 +21,15 @@ import transformers as tf
 from peft import get_peft_model
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
-from peft_empl.adapter.sampling import sampled_energy
+from peft_empl.adapter.opening import open_model
 from peft_empl.backbones.engines import bfloat16_pays
 from peft_empl.backbones.loading import DEFAULT_MODEL, load_base_model, tokenize
+from peft_empl.classifier.classifier import model_and_encoder
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.words import read_as_words
-from peft_empl.tuner.live import active_adapter
+from peft_empl.losses.energy import sampled_energy
+from peft_empl.losses.step import Step
+from peft_empl.tuner.live import active_model
 
 
 def seconds(work):
@@ -94,7 +97,7 @@ def recipe():
         base.vision_model.register_forward_hook(lambda _, __, output: encoded.append(len(output[0])))
         tf.set_seed(0)
         arguments = EMPLTrainingArguments(folder, seed=0, disable_tqdm=True, **options)
-        trainer = EMPLTrainer(get_peft_model(base, EMPLConfig()), arguments, train_dataset=rows)
+        trainer = EMPLTrainer(get_peft_model(base, EMPLConfig.from_preset("deep")), arguments, train_dataset=rows)
         trainer.train()
         trainer.save_model()
         return trainer
@@ -105,9 +108,9 @@ def recipe():
             encoded.clear()
             train(f"{folder}/again", max_steps=1)
             again = sum(encoded) - 1  # one pass on a fixed pattern checks the tower
-        classifier = PromptClassifier.from_pretrained(folder, args.device)
+        model, encoder = model_and_encoder(PromptClassifier.from_pretrained(folder, args.device))
     test = LabelledImages.of(split("eurosat", "test"))
-    logits = classifier.logits(classifier.encoder.encode_cached(test.images).features)
+    logits = model.logits(encoder.encode_cached(test.images).features)
     accuracy = (logits.argmax(1) == test.labels).float().mean()
 
     stock, processor = load_base_model(args.model, args.device)
@@ -128,6 +131,25 @@ def recipe():
     print(f"| a second run on the same images | | | {again} images encoded |", flush=True)
 
 
+def deep_context():
+    """From cached features to a saved adapter, with the model loaded and no text feature cached."""
+    rows = LabelledImages.of(split("gtsrb", "train"))
+    data = rows.encode(open_model(args.model, args.device)[1])
+
+    def train(preset):
+        base, processor = load_base_model(args.model, args.device)
+        with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, PEFT_EMPL_CACHE=folder):
+            start, model = time.perf_counter(), get_peft_model(base, EMPLConfig.from_preset(preset))
+            arguments = EMPLTrainingArguments(f"{folder}/adapter", disable_tqdm=True)
+            trainer = EMPLTrainer(model, arguments, train_dataset=data, processing_class=processor)
+            trainer.train()
+            trainer.save_model()
+            return time.perf_counter() - start
+
+    ours = train("deep")
+    show("24 classes in deep context, against `--preset empl`", train("empl"), ours)
+
+
 def empl_step():
     """Ten classes and four unseen names, in the precision that the Trainer would choose."""
     base, processor = load_base_model(args.model, args.device)
@@ -136,7 +158,7 @@ def empl_step():
     texts = split("eurosat", "train").features["label"].names
     ids = processor(text=list(map(read_as_words, texts)), padding="max_length", return_tensors="pt")["input_ids"]
     images, labels = torch.randn(160, base.config.vision_config.hidden_size, device=args.device), torch.arange(160) % 10
-    fast = bfloat16_pays(active_adapter(model).backbone)
+    fast = bfloat16_pays(active_model(model).backbone)
 
     def step(name):
         model.set_adapter(name)
@@ -151,17 +173,21 @@ def empl_step():
 def chain():
     """The paper's 25 steps, with their gradient, on 8 images."""
     stock = tf.AutoModel.from_pretrained(args.model, attn_implementation="eager").to(args.device).requires_grad_(False)
-    adapter = active_adapter(
+    adapter = active_model(
         get_peft_model(load_base_model(args.model, args.device)[0], EMPLConfig.from_preset("empl-paper"))
     )
     names = [(1000 + index,) for index in range(14)]
     images = torch.randn(8, adapter.backbone.feature_size, device=args.device)
+    context = adapter.context()
+    step = Step(adapter.text, adapter.adapter.settings, context, images, images, names[:10], names[10:], [0], names)
     with torch.no_grad():
-        state = adapter.text_state(names, adapter.context())
-        hidden = stock.text_model(adapter.frame(names)[0].abs(), output_hidden_states=True).hidden_states[-2]
+        step.state = state = context.before_last_layer(adapter.text, names)
+        hidden = stock.text_model(context.frame(adapter.text, names)[0].abs(), output_hidden_states=True).hidden_states[
+            -2
+        ]
     for tensor in (hidden, *state[:3]):
         tensor.requires_grad_()
-    (ours,) = in_turn(lambda: sampled_energy(adapter, images, state, 1, 4).backward())
+    (ours,) = in_turn(lambda: sampled_energy(step).backward())
     show(
         "the paper's 25-step chain",
         seconds(lambda: baselines.unrolled_chain(stock, hidden, images, 4, 25).backward()),
@@ -172,21 +198,24 @@ def chain():
 def predict():
     """Among 100 classes, with class statistics."""
     rows = LabelledImages.of(split("cifar100", "train"))
-    base, _ = load_base_model(args.model, args.device)
+    base, processor = load_base_model(args.model, args.device)
     with tempfile.TemporaryDirectory() as folder:
         arguments = EMPLTrainingArguments(folder, max_steps=1, disable_tqdm=True)
-        trainer = EMPLTrainer(get_peft_model(base, EMPLConfig()), arguments, train_dataset=rows.sample(1, seed=0))
+        trainer = EMPLTrainer(
+            get_peft_model(base, EMPLConfig.from_preset("deep")), arguments, train_dataset=rows.sample(1, seed=0)
+        )
         trainer.train()
         split("cifar100", "test")[0]["image"].save(file := f"{folder}/image.png")
         pipeline = tf.pipeline("zero-shot-image-classification", args.model, device=args.device)
+        classifier = PromptClassifier(trainer.model, processor)
         one_image = (
             lambda: pipeline(file, candidate_labels=rows.classes),
-            lambda: trainer.classifier.predict(file),
+            lambda: classifier.predict(file),
         )
         show("one image a call, against the stock pipeline", *in_turn(*one_image, rounds=2))
 
 
-BENCHMARKS = {work.__name__: work for work in (clip_step, recipe, empl_step, chain, predict)}
+BENCHMARKS = {work.__name__: work for work in (clip_step, recipe, deep_context, empl_step, chain, predict)}
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("data", type=Path)

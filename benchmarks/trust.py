@@ -15,8 +15,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
 
-from peft_empl.evaluation.estimate import estimate, left_out_fit
-from peft_empl.review.checking import label_next, rank_suspects
+from peft_empl.evaluation.estimate import estimate, left_out_scores
+from peft_empl.review.findings import label_next, rank_suspects
 
 WRONG_SHARE, LOOKED_AT, ROUNDS = 0.1, 0.15, 3
 
@@ -27,9 +27,9 @@ runner, seconds = Runner(args), []
 
 
 def estimated_and_true(data, test):
-    true, start = runner.accuracy(runner.with_statistics(None, data), test), time.process_time()
-    classifier = runner.classifier(None)
-    figure = estimate(classifier, data, left_out_fit(classifier, data), "").figure
+    model = runner.model(runner.with_statistics(None, data))
+    true, start = runner.accuracy(model.adapter, test), time.process_time()
+    figure = estimate(model, "label", left_out_scores(model, "label", data), "")[1][0].figure
     seconds.append(time.process_time() - start)
     return [figure.value, true, abs(figure.value - true), float(figure.low <= true <= figure.high)]
 
@@ -38,11 +38,12 @@ def wrong_labels_found(data, generator):
     wrong = torch.randperm(len(data), generator=generator)[: round(WRONG_SHARE * len(data))]
     shifts = torch.randint(1, len(data.classes), wrong.shape, generator=generator)
     data = replace(data, labels=data.labels.index_add(0, wrong, shifts) % len(data.classes))
-    rankings = {"`check`": [one.row for one in rank_suspects(runner.classifier(None), data)]}
+    base = runner.model(None)
+    rankings = {"`check`": [one.row for one in rank_suspects(base, base.class_names(data.classes), data)]}
     if find_spec("cleanlab"):
         from cleanlab.rank import get_label_quality_scores
 
-        pooled = normalize(data.features[:, : runner.classifier(None).adapter.backbone.feature_size])
+        pooled = normalize(data.features[:, : runner.encoder.backbone.feature_size])
         folds = max(min(5, int(data.counts.min())), 2)
         probabilities = cross_val_predict(
             LogisticRegression(C=100, max_iter=1000), pooled, data.labels, cv=folds, method="predict_proba"
@@ -61,9 +62,9 @@ def after_labelling(train, test, seed, generator):
     picked, drawn, rest = first.clone(), first.clone(), (~first).nonzero()[:, 0]
     drawn[rest[torch.randperm(len(rest), generator=generator)[: ROUNDS * count]]] = True
     for _ in range(ROUNDS):
-        picked[
-            [row for row, _ in label_next(runner.classifier(None), everything.select(picked), everything, count)]
-        ] = True
+        labelled = everything.select(picked)
+        picks = label_next(runner.model(runner.with_statistics(None, labelled)), labelled, everything, count)
+        picked[[row for row, _ in picks]] = True
     given = {"random images": drawn, "the picks of `check`": picked}
     return {
         name: [runner.accuracy(runner.with_statistics(None, everything.select(rows)), test)]

@@ -1,8 +1,8 @@
-"""Compare a head's recipe with changed ones, on the training rows that the shots leave over. No test split is read.
+"""Compare a head's weights with changed ones, on the training rows that the shots leave over. No test split is read.
 
     python benchmarks/tune_head.py DATA --changes '{"tuned_share": 1}' '{"centring": 0}'
 
-Each change is a JSON object of `Recipe` fields. It is made after the weights were fitted.
+Each change is a JSON object of `ClassWeights` fields. It is made after the weights were fitted.
 """
 
 import json
@@ -10,8 +10,6 @@ from dataclasses import replace
 
 import torch
 from runner import DEFAULTS, Runner, flags, print_by_set
-
-from peft_empl.tuner.saved import SavedAdapter
 
 parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[1, 2, 4])
@@ -24,11 +22,11 @@ def scores(train, seed):
     found = {f"`{text}`": [] for text in ("{}", *args.changes)}
     for shots in args.shots:
         rows = train.sample(shots, seed)
-        state = runner.with_statistics(runner.train_method(DEFAULTS, rows, seed), rows).state
+        adapter = runner.with_statistics(runner.train_method(DEFAULTS, rows, seed), rows)
         rest = runner.encode(train).select(~torch.isin(train.positions, rows.positions))
         for text, row in found.items():
-            recipe = replace(state.recipes["label"], **json.loads(text.strip("`")))
-            row.append(runner.accuracy(SavedAdapter.of(replace(state, recipes={"label": recipe})), rest))
+            weights = replace(adapter.recipes["label"], **json.loads(text.strip("`")))
+            row.append(runner.accuracy(replace(adapter, recipes={"label": weights}), rest))
     return found
 
 

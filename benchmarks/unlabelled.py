@@ -82,22 +82,22 @@ def run(train, test, seed, kind, shots, one_in):
     )
     inside = (
         ~outside
-        & ~torch.isin(every.ids, before.state.image_ids)
+        & ~torch.isin(every.ids, before.image_ids)
         & (torch.rand(len(every), generator=generator) < shares[every.labels])
     )
     every = replace(every, labels=(known.cumsum(0) - 1).where(known, -1)[every.labels], classes=classes)
     pool, others = every.select(inside), every.select(outside)
 
-    classifier = runner.classifier(before)
-    first, texts = classifier.logits(pool.features, classes), classifier.head(classes).frozen
+    model = runner.model(before)
+    first, texts = model.logits(pool.features, classes), model.head_for(classes).frozen
     found = {"without the pool": accuracy(first, pool)}
     for text in args.stata:
         images = F.normalize(pool.features[:, : texts.shape[1]])
         labels = stata(images, texts, first.softmax(1), *map(float, text.split(",")))
         found[f"StatA {text}" if len(args.stata) > 1 else "StatA"] = accuracy(labels, pool)
-    outside_before = accuracy(classifier.logits(others.features, classes), others)
-    set_pool(classifier.adapter, "label", pool.features, pool.ids)
-    after = runner.saved()
+    outside_before = accuracy(model.logits(others.features, classes), others)
+    set_pool(model, "label", pool)
+    after = model.adapter
     found["with the pool"] = accuracy(runner.logits(after, pool), pool)
     if kind == "even":
         found |= {"outside, without": outside_before, "outside, with": accuracy(runner.logits(after, others), others)}
