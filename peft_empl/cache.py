@@ -16,7 +16,7 @@ from torch import Tensor
 from .writing import DRAFT, replacing
 
 CHECKSUM_BYTES = 8
-SECTIONS = ("images", "texts", "spectra", "towers", "responses", "outputs")
+SECTIONS = ("images", "texts", "spectra", "towers", "responses", "outputs", "piles")
 # PEFT_EMPL_CACHE may name a folder that has the user's own `images/`, so a file is ours only by its whole path.
 _KEY = "[0-9a-f]{32}"
 _OUR_PATHS = re.compile(

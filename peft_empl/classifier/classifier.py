@@ -1,5 +1,6 @@
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +17,11 @@ from ..backbones.identity import revision_stamp
 from ..backbones.loading import load_base_model
 from ..data.features import ImageEncoder
 from ..data.images import is_one_image
+from ..data.pile import list_pile
 from ..numerics import unit
 from ..tuner.live import attach
 from .answers import answers_of
+from .search import Match, Query, search_pile
 
 #: A path, a folder, a PIL image, a file's bytes, an open file, an array or tensor of pixels, or any iterable of those.
 Images = Any
@@ -156,6 +159,35 @@ class PromptClassifier:
         """
         probabilities = self._probabilities(images, classes, Scoring(prompt_only, samples, view))[1]
         return probabilities[0] if is_one_image(images) else probabilities
+
+    def search(
+        self,
+        images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        text: str | None = None,
+        *,
+        like: Images = None,
+        unlike: Images = None,
+        top_k: int | None = None,
+    ) -> list[Match]:
+        """Rank a pile: `[{"image": ..., "score": ...}, ...]`, best first. A file that cannot be read gets a warning.
+
+        A score is in standard deviations above the pile's mean.
+
+        Args:
+            images: The pile: a folder or a file, or a list of them.
+            text: What the images should show. The adapter puts its context around it.
+            like: Examples, in any form that `predict` takes.
+            unlike: Counter-examples, likewise.
+            top_k: How many images to list. None: all.
+        """
+        query = Query.of(text, like, unlike, top_k)
+        paths: list[Any] = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise TypeError("A pile is given by its folders or files, so that each match has a name.")
+        matches, errors = search_pile(self._adapted, self._encoder, list_pile(list(map(os.fspath, paths))), query)
+        for error in errors:
+            warnings.warn(str(error), stacklevel=2)
+        return matches
 
     def embed(self, images: Images) -> Tensor:
         """The base model's unit features: (size,) for one image, and (images, size) for many.

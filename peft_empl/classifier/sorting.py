@@ -169,9 +169,12 @@ class Folders:
         choices = [[names[label] for label in labels_of(of_level)] for names, of_level in levels]
         return {self.root.joinpath(*path) for path in itertools.product(*choices)}
 
+    def _depths(self) -> range:
+        """Where earlier copies may lie. One level more than we write: the last run may have had another view."""
+        return range(1, max(len(self._views), 1) + 2)
+
     def _list_earlier_copies(self) -> None:
-        # One level more than we write: the last run may have had another view.
-        for depth in range(1, max(len(self._views), 1) + 2):
+        for depth in self._depths():
             for path in self.root.glob("*/" * depth + "*"):
                 if DRAFT.fullmatch(path.name):  # of a run that was killed
                     with suppress(OSError):
@@ -190,6 +193,25 @@ class Folders:
     def _free_name(self, path: Path) -> Path:
         names = (path if number == 1 else path.with_stem(f"{path.stem}-{number}") for number in self._numbers[path])
         return next(name for name in names if not os.path.lexists(name))
+
+
+class OneFolder(Folders):
+    """Copies every image into the folder itself, under the same rules."""
+
+    def __init__(self, root: AnyPath) -> None:
+        super().__init__(root, [])
+        self._is_root: dict[str, bool] = {}
+
+    def holds(self, file: str) -> bool:
+        if (folder := os.path.dirname(file)) not in self._is_root:  # a pile has many files, and few folders
+            self._is_root[folder] = real_path(folder) == self.root
+        return self._is_root[folder]
+
+    def _folders_for(self, answer: dict[str, Any]) -> set[Path]:
+        return {self.root}
+
+    def _depths(self) -> range:
+        return range(1)
 
 
 def _folder_names(classes: Sequence[str]) -> dict[str, str]:

@@ -12,11 +12,11 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from ..messages import printable
-from . import add, cache, check, compose, edit, evaluate, export, inspect, predict, train
+from . import add, cache, check, compose, edit, evaluate, export, inspect, predict, search, train
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (check, train, evaluate, predict, compose, add, edit, export, inspect, cache)
+    for module in (search, check, train, evaluate, predict, compose, add, edit, export, inspect, cache)
 }
 
 
@@ -69,7 +69,7 @@ def _turn_to_write(args: argparse.Namespace) -> AbstractContextManager[None]:
 def _quieten_libraries(command: str) -> None:
     import transformers
 
-    if command != "predict":  # it reads no dataset, and the import is slow
+    if command not in ("predict", "search"):  # they read no dataset, and the import is slow
         import_module("datasets").disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
