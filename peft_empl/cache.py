@@ -59,12 +59,12 @@ def _entries() -> Iterator[Path]:
             yield path
 
 
-def _values_in(entry: Path) -> bytes | None:
+def _values_in(entry: Path) -> memoryview | None:
     try:
         content = entry.read_bytes()
     except OSError:
         return None
-    checksum, values = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
+    checksum, values = content[:CHECKSUM_BYTES], memoryview(content)[CHECKSUM_BYTES:]
     return values if checksum == xxhash.xxh3_64_digest(values) else None
 
 

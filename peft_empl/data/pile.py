@@ -15,7 +15,7 @@ from .features import ImageEncoder
 from .images import UnreadableImageError, images_in
 
 #: A folder's features are kept in so many entries, so that a changed file has only one of them written again.
-SHARDS = 16
+SHARDS = 64
 #: A row of an entry is a file's stamp, with a number for each of its bytes, and then its feature.
 STAMP_SIZE = 16
 

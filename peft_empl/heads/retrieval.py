@@ -1,5 +1,7 @@
 """Scoring a pile of images against a text, examples and counter-examples. `docs/search.md` explains each step."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -15,37 +17,34 @@ COUNTER_WEIGHT = 0.25
 NEIGHBOURS, NEIGHBOUR_WEIGHT = 3, 0.5
 #: Above this whitened cosine, an image of the pile is the example itself.
 SAME_IMAGE = 0.995
-ROWS_AT_ONCE = 1024
+ROWS_AT_ONCE, EXAMPLES_AT_ONCE = 256, 128
 
 
 class Whitening:
-    """Multiplies centred features by (Σ + ridge · I)^(−1/2), up to a constant, and makes them unit."""
+    """Multiplies centred features by (Σ + ridge · I)^(−1/2), up to a constant."""
 
-    def __init__(self, sample: Tensor) -> None:
-        self.mean = sample.mean(0)
-        centred = sample - self.mean
+    def __init__(self, centred: Tensor) -> None:
         variances, self.directions = _leading_directions(centred)
         ridge = RIDGE * centred.square().sum().clamp(min=1e-12)
         self.shrinkage = 1 - (ridge / (ridge + variances)).sqrt()
 
-    def __call__(self, x: Tensor) -> Tensor:
-        centred = x - self.mean
-        return unit(centred - centred @ self.directions.T * self.shrinkage @ self.directions)
+    def __call__(self, centred: Tensor) -> Tensor:
+        return centred - centred @ self.directions.T * self.shrinkage @ self.directions
 
-    def cosines(self, x: Tensor, queries: Tensor) -> Tensor:
-        """`self(x) @ queries.T`, in half the work."""
-        centred = x - self.mean
-        along = centred @ self.directions.T
-        squares = centred.square().sum(1) - along.square() @ (1 - (1 - self.shrinkage).square())
-        products = centred @ queries.T - along * self.shrinkage @ (self.directions @ queries.T)
-        return products / squares.clamp(min=1e-12).sqrt()[:, None]
+    def lengths(self, centred: Tensor) -> Tensor:
+        """Those of `self(centred)`, in half the work."""
+        lost = (centred @ self.directions.T).square() @ (1 - (1 - self.shrinkage).square())
+        return (centred.norm(dim=1).square() - lost).clamp(min=1e-12).sqrt()
 
 
 class Retrieval:
-    """A pile's raw features, (images, size). They are never copied whole."""
-
     def __init__(self, features: Tensor, layers: Layers, pooled_size: int) -> None:
-        self.features, self.layers, self.pooled_size = features, layers, pooled_size
+        """From a pile's raw features, (images, size). It changes them in place: a copy would double the memory."""
+        self.layers, self.pooled_size, self.centred = layers, pooled_size, features
+        for rows in features.split(ROWS_AT_ONCE):
+            rows[:] = layers.scaled(rows, pooled_size)
+        self.mean = features.mean(0)
+        self.centred -= self.mean
 
     def ranking(
         self, text: Tensor | None = None, like: Tensor | None = None, unlike: Tensor | None = None
@@ -54,11 +53,13 @@ class Retrieval:
 
         `text` is a unit feature. `like` and `unlike` are raw features, (images, size).
         """
-        like, unlike = (self.features[:0] if one is None else one for one in (like, unlike))
-        scores, verdicts = torch.zeros(len(self.features)), torch.zeros(len(self.features))
+        like, unlike = (
+            self.centred[:0] if one is None else self.layers.scaled(one, self.pooled_size) - self.mean
+            for one in (like, unlike)
+        )
+        scores, verdicts = torch.zeros(len(self.centred)), torch.zeros(len(self.centred))
         if text is not None:
-            cosines = torch.cat([unit(rows[:, : self.pooled_size]) @ text for rows in self._chunks()])
-            scores = standardised(cosines) / max(len(like), 1) ** 0.5
+            scores = standardised(self.centred[:, : self.pooled_size] @ text) / max(len(like), 1) ** 0.5
         if len(like) or len(unlike):
             scores, verdicts = self._with_examples(scores, like, unlike)
 
@@ -70,33 +71,32 @@ class Retrieval:
 
     def _with_examples(self, scores: Tensor, like: Tensor, unlike: Tensor) -> tuple[Tensor, Tensor]:
         """The new scores, and for each image 1 if it is an example, −1 if it is a counter-example, and else 0."""
-        sample = torch.randperm(len(self.features), generator=torch.Generator().manual_seed(0))[:SAMPLE]
-        whitening = Whitening(self._scaled(self.features[sample]))
-
-        def compare(examples: Tensor) -> tuple[Tensor, Tensor]:
-            """Each image's summed cosine with the examples, and whether it is one of them."""
-            sums, found = torch.zeros(len(self.features)), torch.zeros(len(self.features), dtype=torch.bool)
-            if len(examples):
-                queries = whitening(self._scaled(examples))
-                pieces = zip(self._chunks(), sums.split(ROWS_AT_ONCE), found.split(ROWS_AT_ONCE), strict=True)
-                for rows, own_sums, own_found in pieces:
-                    cosines = whitening.cosines(self._scaled(rows), queries)
-                    own_sums[:], own_found[:] = cosines.sum(1), cosines.amax(1) > SAME_IMAGE
-            return sums, found
-
-        (near, is_like), (near_unlike, is_unlike) = compare(like), compare(unlike)
+        (near, is_like), (near_unlike, is_unlike) = self._compare(like), self._compare(unlike)
         scores, verdicts = scores - COUNTER_WEIGHT * standardised(near_unlike), is_like.float() - is_unlike.float()
         # In a small pile, the best few are too much of it to be taken on trust.
         if len(like) and (count := min(NEIGHBOURS, int((verdicts == 0).sum()) // 4)):
             best = (scores + standardised(near)).masked_fill(verdicts != 0, -torch.inf).topk(count).indices
-            near = near + NEIGHBOUR_WEIGHT * compare(self.features[best])[0] / count
+            near = near + NEIGHBOUR_WEIGHT * self._compare(self.centred[best])[0] / count
         return scores + standardised(near), verdicts
 
-    def _scaled(self, features: Tensor) -> Tensor:
-        return self.layers.scaled(features, self.pooled_size)
+    def _compare(self, examples: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's summed whitened cosine with these centred examples, and whether it is one of them."""
+        sums, found = torch.zeros(len(self.centred)), torch.zeros(len(self.centred), dtype=torch.bool)
+        for start in range(0, len(examples), EXAMPLES_AT_ONCE):
+            # The whitening is symmetric, so the examples can take the pile's turn too.
+            queries = self._whitening(unit(self._whitening(examples[start : start + EXAMPLES_AT_ONCE])))
+            cosines = self.centred @ queries.T / self._lengths[:, None]
+            sums, found = sums + cosines.sum(1), found | (cosines.amax(1) > SAME_IMAGE)
+        return sums, found
 
-    def _chunks(self) -> tuple[Tensor, ...]:
-        return self.features.split(ROWS_AT_ONCE)
+    @cached_property
+    def _whitening(self) -> Whitening:
+        sample = torch.randperm(len(self.centred), generator=torch.Generator().manual_seed(0))[:SAMPLE]
+        return Whitening(self.centred[sample])
+
+    @cached_property
+    def _lengths(self) -> Tensor:
+        return torch.cat([self._whitening.lengths(rows) for rows in self.centred.split(ROWS_AT_ONCE)])
 
 
 def standardised(scores: Tensor) -> Tensor:

@@ -74,15 +74,17 @@ def test_the_leading_directions_stand_for_the_whole_covariance():
     white = unit(
         (x - x.mean(0)) @ np.linalg.cholesky(np.linalg.inv(covariance + 0.03 * covariance.trace() * np.eye(300)))
     )
-    ours = Whitening(torch.tensor(x).float())(torch.tensor(x).float())
+    centred = torch.tensor(x - x.mean(0)).float()
+    ours = unit(Whitening(centred)(centred).numpy())
     np.testing.assert_allclose(ours @ ours.T, white @ white.T, atol=0.01)
 
 
 def test_the_chunks_do_not_show(monkeypatch):
     x = torch.randn(50, 8, generator=torch.Generator().manual_seed(0))
-    whole = Retrieval(x, POOLED, 8).ranking(x[0], x[45:47], x[20:21])
+    whole = Retrieval(x.clone(), POOLED, 8).ranking(x[0], x[45:47], x[20:21])
     monkeypatch.setattr(retrieval, "ROWS_AT_ONCE", 7)
-    torch.testing.assert_close(Retrieval(x, POOLED, 8).ranking(x[0], x[45:47], x[20:21]), whole)
+    monkeypatch.setattr(retrieval, "EXAMPLES_AT_ONCE", 1)
+    torch.testing.assert_close(Retrieval(x.clone(), POOLED, 8).ranking(x[0], x[45:47], x[20:21]), whole)
 
 
 def test_examples_find_their_class_and_counter_examples_push_theirs_away(base, pile):
