@@ -137,4 +137,5 @@ def is_unpacked(path: Path) -> bool:
 
 
 def _own_entries(folder: Path) -> list[Path]:
-    return sorted(folder / name for name in os.listdir(folder) if not SYSTEM_FILES.fullmatch(name))
+    names = sorted(os.listdir(folder), key=os.path.normcase)  # as paths sort, and many times as fast
+    return [folder / name for name in names if not SYSTEM_FILES.fullmatch(name)]
