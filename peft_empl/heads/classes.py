@@ -52,6 +52,7 @@ class ClassHead(Head):
     others: Tensor
     weight: Tensor
     offset: Tensor
+    counts: Tensor
     prototypes: Tensor
     usual_distances: Tensor
     #: Each trained name's logit for the mean training image: the text's bias toward it, whatever the image shows.
@@ -69,6 +70,7 @@ class ClassHead(Head):
             others=torch.tensor([column for column in range(len(rows)) if column not in trained], dtype=torch.long),
             weight=weight[own],
             offset=offset[own],
+            counts=statistics.counts[own],
             prototypes=statistics.means[own],
             usual_distances=model.usual_distances[own],
         )

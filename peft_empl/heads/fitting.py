@@ -19,6 +19,8 @@ from .weights import ClassWeights, Novelty
 USUAL_PROMPT_WEIGHT, PROMPT_WEIGHTS, STATISTICS_WEIGHTS = 0.7, (0.02, 1.6), (2.0, 32.0)
 #: How firmly the logarithm of each weight is held to its usual value, beside the summed cross-entropy.
 PRIOR = 3.0
+#: The number of classes at which the usual weights hold.
+USUAL_CLASSES = 10
 FALSE_ALARMS = 0.12
 #: The weights of distance, output and name in "none of these", each in units of its own spread.
 NOVELTY_WEIGHTS = (1.0, 1.0, 0.5)
@@ -60,6 +62,8 @@ def fit_class_weights(
     weights = usual_weights(opening_ids, shots, len(present), names_are_numbers)
 
     rank, weights = SCATTER_RANK, replace(weights, ridge=ridge or weights.ridge)
+    if len(present) == 1:  # nothing can be fitted without a rival, so a later class meets the usual weights
+        return replace(weights, usual_output_among=USUAL_CLASSES), rank
     if ridge is None and len(ranks := ranks_for(counts)) > 1:
         rank, ridge, outputs = cross_validate(x, labels, groups, layers.block_sizes(pooled_size), ranks, RIDGES)
         weights = replace(weights, ridge=ridge)

@@ -25,6 +25,8 @@ class NameFeatures:
 class Head(nn.Module):
     """Scores among fixed names by the prompt alone. It holds no tower, cache or config."""
 
+    #: Whether "none of these" is an answer without being asked for.
+    answers_none = False
     tuned: Tensor
     frozen: Tensor
 
@@ -71,6 +73,7 @@ class Head(nn.Module):
 class ProductHead(nn.Module):
     """Scores pairs of views, such as "red shoe": a pair's log-probability is the sum of its views'."""
 
+    answers_none = False
     indices: Tensor
 
     def __init__(self, names: Sequence[str], views: Sequence[Head], indices: Tensor) -> None:

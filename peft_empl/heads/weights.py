@@ -63,6 +63,13 @@ class ClassWeights:
     far: Weight = 1.4
     #: What each unlabelled image adds to the soft counts.
     pool_row_weight: Annotated[float, within(1e-9, 1)] = 1.0
+
+    # One class alone
+    #: False where it is instead the answer for every image, as in an adapter of one class from before filters.
+    filters: Flag = True
+    filter_limit: Annotated[float, within(0.01, 100)] = 1.45
+    filter_name_weight: Weight = 0.06
+    filter_slope: Weight = 5.5
     task: Literal["classes"] = "classes"
 
     @property
