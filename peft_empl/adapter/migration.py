@@ -54,6 +54,9 @@ def _from_format_2(values: Values, has_image_labels: bool) -> None:
     for view, head in values["recipes"].items():
         of_view = [part["statistics"] for part in parts if part["view"] == view and part["statistics"]]
         head |= {"task": "classes", "fitted": any(one.get("recipe") for one in of_view)}
+        # One class was no filter. Only the view's weights say so, so it becomes one when the adapter is changed.
+        names = {tuple(name["token_ids"]) for part in parts if part["view"] == view for name in part["classes"]}
+        head["filters"] = len(names) > 1
     for part in parts:
         part["context"] = dict(layout)
         if (old := part["statistics"]) is None:

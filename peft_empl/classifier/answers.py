@@ -22,7 +22,7 @@ def answers_of(
     """For each raw image feature its `label`, its `scores` and, from a multi-label adapter, its `labels`."""
     logits, task, device = model.run(head, features), model.adapter.task, model.backbone.device
     answers = [task.answer(head.names, row, top_k, min_score or 0.0) for row in head.probabilities(logits)]
-    if allow_none and task.answer_key == "label":  # no tag at all is an answer already
+    if (allow_none or head.answers_none) and task.answer_key == "label":  # no tag at all is an answer already
         for answer in compress(answers, head.fits_none(features.to(device), logits.to(device)).tolist()):
             answer["label"] = None
     return answers

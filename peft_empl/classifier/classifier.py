@@ -18,6 +18,7 @@ from ..backbones.loading import load_base_model
 from ..data.features import ImageEncoder
 from ..data.images import is_one_image
 from ..data.pile import list_pile
+from ..heads.filter import answering
 from ..numerics import unit
 from ..tuner.live import attach
 from .answers import answers_of
@@ -124,6 +125,8 @@ class PromptClassifier:
     ) -> Any:
         """The class of one image, or a list for many. A multi-label adapter gives each image a list of tags.
 
+        One class alone is a filter, whose answer is that class or None.
+
         Args:
             images: A path, a folder, a PIL image, a file's bytes, an open file, pixels, or any iterable of those.
             classes: Any names to choose among, or a mapping from each label to the text or texts that the model
@@ -134,7 +137,10 @@ class PromptClassifier:
             view: Of a product: choose among this view's classes alone.
         """
         model = self._adapted
-        head, key = model.head_for(classes, Scoring(prompt_only, samples, view)), model.adapter.task.answer_key
+        head, key = (
+            answering(model.head_for(classes, Scoring(prompt_only, samples, view))),
+            model.adapter.task.answer_key,
+        )
         batches = (answers_of(model, head, features, allow_none, top_k=1) for features in self._encoder.encode(images))
         answers = [answer[key] for batch in batches for answer in batch]
         return answers[0] if is_one_image(images) else answers
@@ -266,7 +272,7 @@ class PromptClassifier:
 
     def _probabilities(self, images: Images, classes: Classes | None, scoring: Scoring) -> tuple[list[str], Tensor]:
         model = self._adapted
-        head = model.head_for(classes, scoring)
+        head = answering(model.head_for(classes, scoring))
         rows = [head.probabilities(model.run(head, features)) for features in self._encoder.encode(images)]
         return head.names, torch.cat(rows) if rows else torch.empty(0, len(head.names))
 

@@ -17,6 +17,7 @@ from ..backbones.encoder import NoTextTowerError
 from ..data.answers import NONE_OF_THESE, UNSURE
 from ..data.features import ImageEncoder
 from ..data.images import UnreadableImageError, images_in
+from ..heads.filter import answering
 from ..writing import check_writable
 from .answers import answers_of
 from .classifier import PromptClassifier, model_and_encoder
@@ -129,17 +130,17 @@ def predict_files(
 
     Of several processes, the first alone gets the answers and keeps them.
     """
-    names = model.head_for(request.classes, request.scoring).names
+    head, by_view = _heads(model, request)
+    names, views = head.names, {view: one.names for view, one in by_view.items()}
     special = [
         *([UNSURE] if request.min_score else []),
-        *([NONE_OF_THESE] if request.allow_none and request.is_kept else []),
+        *([NONE_OF_THESE] if (request.allow_none or head.answers_none) and request.is_kept else []),
     ]
     if clash := [name for name in names if name in special]:
         raise ValueError(f"A class is named {clash[0]!r}, which is also the answer for a doubtful image; rename it.")
     if processes and not processes.is_first:
         deque(_answers(model, encoder, files, request, processes), maxlen=0)
         return
-    views = {view: head.names for view, head in _heads(model, request)[1].items()}
     folders = None if request.sort_into is None else Folders(request.sort_into, names, views)
     if folders and len(unsorted := [file for file in files if not folders.holds(file)]) < len(files):
         warnings.warn(f"Passed over {len(files) - len(unsorted)} images that are in the sorted folders.", stacklevel=2)
@@ -159,7 +160,7 @@ def _heads(model: AdaptedModel, request: Request) -> tuple[Any, dict[str, Any]]:
     scoring = request.scoring
     is_product = request.classes is None and not scoring.view and len(model.adapter.views) > 1
     views = {view: model.head_for(None, replace(scoring, view=view)) for view in model.adapter.views if is_product}
-    return model.head_for(request.classes, scoring), views
+    return answering(model.head_for(request.classes, scoring)), views
 
 
 def _answers(
