@@ -16,6 +16,7 @@ from ..data.labelled import LabelledImages
 from ..data.sources import describe, read_test_rows
 from ..data.splits import ReadOptions, load_splits
 from ..messages import some
+from .filters import filter_scores
 from .report import among_all_classes, score, unseen_rows
 
 
@@ -66,7 +67,8 @@ class Test:
         rows, data = (self.rows.select(unseen), data.select(unseen)) if unseen.any() else (self.rows, data)
         options = {"prompt_only": scoring.prompt_only, "samples": scoring.samples}
         among = data if self.has_choice else among_all_classes(model, data, scoring.view)
-        scores = score(model, among, view=scoring.view, **options)
+        as_filter = None if self.has_choice else filter_scores(model, data, scoring)
+        scores = as_filter or score(model, among, view=scoring.view, **options)
         figures = {"split": self.split, **scores.figures()}
 
         for view, of_view in self.by_view.items():

@@ -21,6 +21,7 @@ from ..adapter.notes import EXPORT_CARD, Read, card_files
 from ..backbones.engines import import_extra
 from ..data.features import ImageEncoder
 from ..data.images import ImageSource, open_image, path_of
+from ..heads.filter import answering
 from ..heads.head import ProductHead
 from ..messages import counted
 from ..writing import AnyPath, locked, write_together
@@ -59,12 +60,8 @@ class Export:
             raise ValueError("Sampled prediction (`prediction_samples`) runs the text tower, so it cannot be exported.")
         if allow_none and model.adapter.multi_label:
             raise ValueError("A multi-label adapter can already give no label, so `--allow_none` has no use.")
-        self.adapter, self.encoder, self.head, self.allow_none = (
-            model.adapter,
-            encoder,
-            model.head_for(classes),
-            allow_none,
-        )
+        self.adapter, self.encoder, self.head = model.adapter, encoder, answering(model.head_for(classes))
+        self.allow_none = allow_none = allow_none or self.head.answers_none
         self.views, self.is_int8 = self._views(), int8_images is not None
         self.agreement: Agreement | None = None
 

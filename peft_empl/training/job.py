@@ -119,7 +119,7 @@ class Job:
         kinds = sorted(
             {TITLES[part.context.layout.kind] for part in self.adapted.adapter.parts_of(view) if part.context}
         )
-        what = f"Training {' and '.join(kinds)}" if trainer.args.max_steps else f"Taking no step on the {kinds[0]}"
+        what = f"Training {' and '.join(kinds)}" if trainer.takes_steps else f"Taking no step on the {kinds[0]}"
         self.say(f"{data.summary}\n{what}{f' for the view {view!r}' * (len(self.adapted.adapter.views) > 1)}.")
         try:
             trainer.train(checkpoint)
@@ -132,13 +132,16 @@ class Job:
             raise
         if trainer.counted and self.start:
             self.say(trainer.counted.summary)
+        if trainer.has_one_class and len(self.adapted.labels()) == 1:
+            self.say("One class is a filter: it answers that class or none. `evaluate` tests it beside other classes.")
 
     def measure(self) -> list[Outcome]:
         """On the test rows, else by leaving training images out. Figures on seen images never go on the card."""
-        outcomes = [self._measure(view, data) for view, data in self.data.items()]
-        if len(outcomes) == 1:
+        views = [view for view in self.data if not self.trainers[view].has_one_class]  # it is never wrong
+        outcomes = [self._measure(view, self.data[view]) for view in views]
+        if len(self.data) == 1:
             return outcomes
-        return [replace(one, title=f"{view}: {one.title}") for view, one in zip(self.data, outcomes, strict=True)]
+        return [replace(one, title=f"{view}: {one.title}") for view, one in zip(views, outcomes, strict=True)]
 
     def _measure(self, view: str, data: TrainingData) -> Outcome:
         trainer, model, name = self.trainers[view], self.adapted, data.name + f" ({view})" * (len(self.data) > 1)

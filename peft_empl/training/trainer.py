@@ -119,21 +119,32 @@ class EMPLTrainer(Trainer):
 
         set_seed(args.seed)
         with checkpoints.only_our_own(self):
-            output = super().train(checkpoint, **kwargs) if args.max_steps else TrainOutput(0, 0.0, {})
+            output = super().train(checkpoint, **kwargs) if self.takes_steps else TrainOutput(0, 0.0, {})
         self.model.eval()
         fit_label_threshold(model, data)
         model.store(replace(model.adapter.with_parts(model.adapter.parts), history=self._history()))
         return output
 
+    @property
+    def has_one_class(self) -> bool:
+        return not self.train_dataset.multi_label and int((self.train_dataset.counts > 0).sum()) == 1
+
+    @property
+    def takes_steps(self) -> bool:
+        """One class has no rival, so its loss has nothing to teach a prompt."""
+        return bool(self.args.max_steps) and not self.has_one_class
+
     def check_data(self) -> tuple[Any, list[ClassName]]:
         """All that can be refused before an image is encoded. Returns the training rows and their classes."""
         if self.train_dataset is None:
             raise ValueError("Training needs a `train_dataset`.")
-        if self.args.max_steps and not any(context.requires_grad for context in self.adapted.parameters):
+        if self.takes_steps and not any(context.requires_grad for context in self.adapted.parameters):
             raise ValueError("The adapter is frozen; load it with `is_trainable=True`.")
         rows = self.train_dataset.without_empty_classes()
-        if len(rows.classes) < 2 - rows.multi_label:
-            raise ValueError(f"Training needs two classes or more; the data has only {some(rows.classes) or 'none'}.")
+        if not rows.classes:
+            raise ValueError("Training needs images of one class or more; the data has none.")
+        if self.has_one_class and not self.args.class_statistics:
+            raise ValueError(f"One class, {some(rows.classes)}, is a filter, and that needs class statistics.")
         set_task(self.adapted, rows.multi_label)
         names = self.adapted.class_names(rows.classes, self._descriptions)
         described = self.adapted.described(names, self._view)[0]
