@@ -238,7 +238,7 @@ class Table:
 
 
 def paired_difference(runs: Sequence[Sequence[float]], baseline: Sequence[Sequence[float]]) -> str:
-    """From (sets, seeds) figures on the same splits: the suite's mean gain in points, and its 95% interval over seeds."""
+    """From (sets, seeds) figures on the same splits: the mean gain in points, and its 95% interval over seeds."""
     gains = 100 * (torch.tensor(runs) - torch.tensor(baseline)).mean(0).double()
     if len(gains) < 2:
         return f"{gains.item():+.1f}"

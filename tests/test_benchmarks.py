@@ -22,7 +22,7 @@ PROTOCOLS = {
 }
 ON_THE_SUITE = {
     "few_shot": ["--shots", "1", "4", "--plot", "shots.png"],
-    "base_to_new": ["--methods", "ProDA with EMPL", "--composite", "--changes", '{"learning_rate": 0.1}'],
+    "base_to_new": ["--methods", "ProDA with EMPL", "--changes", '{"learning_rate": 0.1}'],
     "composites": ["--shots", "4"],
     "open_vocabulary": ["--shots", "4"],
     "trust": ["--shots", "3"],
@@ -72,7 +72,7 @@ def assert_is_a_table_of_percentages(lines):
     assert rows
     for row in rows:
         assert len(row) == len(header)
-        assert all(re.fullmatch(r"100\.0|-?\d\d?\.\d", cell) for cell in row[1:]), row
+        assert all(re.fullmatch(r"100\.0|[-+]?\d\d?\.\d", cell) for cell in row[1:]), row
 
 
 @pytest.mark.parametrize("script", PROTOCOLS)
@@ -108,4 +108,4 @@ def test_the_protocols_measure_what_they_say(run, clip, tmp_path):
     right = clip.model()(**texts, **pixels).logits_per_image.argmax(1) == torch.arange(len(NAMES)).repeat_interleave(2)
     figures = figures_of(run("domain_shift", data))
     assert figures["zero-shot"][-1] == pytest.approx(100 * right.float().mean().item(), abs=0.06)
-    assert figures["EMPL, defaults, with statistics"] == [100, 100, 100]
+    assert figures["deep context, with statistics"] == [100, 100, 100]

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from peft_empl import PromptClassifier, compose, fit
+from peft_empl.classifier.classifier import model_and_encoder
 
 GPU = torch.accelerator.current_accelerator(check_available=True)
 DEVICES = ["cpu", *([GPU.type] if GPU else [])]
@@ -110,7 +111,7 @@ def test_no_float64_reaches_the_device(base, tmp_path):
 
 def test_the_batch_size_follows_the_model(clip):
     classifier = PromptClassifier.from_pretrained(clip.folder, device="cpu")
-    encoder = classifier.encoder
+    encoder = model_and_encoder(classifier)[1]
     on_cpu = encoder.batch_size
     classifier.model.to("meta")
     assert encoder.batch_size > on_cpu

@@ -1,15 +1,17 @@
 """The README's code runs, and the reference pages agree with the code."""
 
 import ast
+import inspect
 import re
 import shlex
-from dataclasses import fields
 
 import pytest
 from tiny import ROOT, picture, write_folder
 
-from peft_empl import EMPLConfig
+import peft_empl
+from peft_empl import EMPLConfig, EMPLTrainingArguments, PromptClassifier
 from peft_empl.backbones.loading import DEFAULT_MODEL
+from peft_empl.settings import SETTING_NAMES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -43,9 +45,26 @@ def test_the_readmes_code_runs(siglip, cli, capsys, tmp_path):
 def test_every_setting_is_listed_with_its_default():
     section = (ROOT / "docs/api.md").read_text(encoding="utf-8").split("## `EMPLConfig`")[1].split("\n## ")[0]
     listed = {name: ast.literal_eval(text) for name, text in re.findall(r"^\| `(\w+)` \| `?(.*?)`? \|", section, re.M)}
-    names = [field.name for field in fields(EMPLConfig)]
-    settings = names[names.index("init_text") : names.index("format_version")]
-    assert listed == {name: getattr(EMPLConfig(), name) for name in settings}
+    assert listed == {name: getattr(EMPLConfig(), name) for name in SETTING_NAMES}
+
+
+def test_every_public_argument_is_in_its_docstring():
+    public = [getattr(peft_empl, name) for name in peft_empl.__all__]
+    methods = [one for name, one in inspect.getmembers(PromptClassifier, inspect.isroutine) if name[0] != "_"]
+    own = {EMPLConfig: SETTING_NAMES, EMPLTrainingArguments: ["label_column", "class_statistics", "fast_steps"]}
+    missing = [
+        (one.__name__, argument)
+        for one in (*public, *methods)
+        for argument in own.get(one) or inspect.signature(one).parameters
+        if argument != "self" and f"    {argument}: " not in one.__doc__
+    ]
+    assert missing == []
+
+
+def test_a_classifier_shows_only_its_documented_members(clip):
+    section = (ROOT / "docs/api.md").read_text(encoding="utf-8").split("## `PromptClassifier`")[1].split("\n## ")[0]
+    shown = [name for name in dir(PromptClassifier.from_pretrained(clip.folder)) if name[0] != "_"]
+    assert [name for name in shown if not re.search(rf"`{name}[`(]", section)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

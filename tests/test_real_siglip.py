@@ -48,7 +48,7 @@ def test_an_untrained_adapter_is_its_hard_prompt(processor):
 
 def test_the_projector_has_the_known_rank():
     model = get_peft_model(AutoModel.from_pretrained(DEFAULT_MODEL), EMPLConfig(vocab_energy=0.9))
-    assert model.peft_config["default"].base["projector_rank"] == 556
+    assert model.peft_config["default"].parts[0]["context"]["projector_rank"] == 556
 
 
 def test_training_beats_zero_shot_and_reloads_to_the_same_scores(processor, tmp_path):

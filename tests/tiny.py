@@ -18,6 +18,7 @@ from PIL.Image import fromarray
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
 from peft_empl.backbones.loading import load_processor
 from peft_empl.prompts.unseen import bundled_nouns
+from peft_empl.tuner.live import active_model
 
 ROOT = Path(__file__).parents[1]
 COLORS = {
@@ -187,3 +188,8 @@ def launch_two(*words, **environment):
         GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
         **environment,
     )
+
+
+def projector_of(model):
+    layout = (live := active_model(model)).context().layout
+    return live.text.projector(layout.vocab_size, layout.projector_rank)

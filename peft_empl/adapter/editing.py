@@ -113,7 +113,7 @@ def _changed(adapter: Adapter, changes: Mapping[Place, ClassName | None]) -> Ada
         if part.images and not part.is_pool and (part.images.labels < 0).any() and part.counts[places < 0].any():
             warnings.warn(
                 "The adapter did not record each image's class, so the hashes of "
-                f"{counted(round(part.counts[places < 0].sum().item()), 'dropped image')} may stay, "
+                f"{counted(round(part.counts[places < 0].sum().item()), 'dropped image')} stay, "
                 "and `add` will take those images for counted.",
                 stacklevel=2,
             )

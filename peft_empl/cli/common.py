@@ -3,11 +3,12 @@
 import argparse
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..messages import printable
+from ..messages import printable, some
 
 DTYPES = ["float32", "bfloat16", "float16"]
 READING_FLAGS = ("image_column", "image_dir", "label_separator", "dataset_config")
@@ -120,8 +121,19 @@ def publish(adapter: Any, args: argparse.Namespace) -> None:
         adapter = replace(adapter, card_header={**adapter.card_header, "license": args.license})
     adapter.save_pretrained(args.output_dir)
     print(f"The adapter is in {printable(args.output_dir)}", flush=True)
+    if copies := _copies_with_other_classes(adapter, Path(args.output_dir).expanduser()):
+        warnings.warn(f"Earlier copies in that folder still hold classes that are gone: {some(copies)}.", stacklevel=1)
     if args.push_to_hub:
         print(f"Pushed to {adapter.push_to_hub(hub_id(args), args.hub_private_repo).repo_url}")
+
+
+def _copies_with_other_classes(adapter: Any, folder: Path) -> list[str]:
+    """A checkpoint may be the only copy of a model that the user wants, so it is named and never deleted."""
+    copies = []
+    for path in sorted([*folder.glob("checkpoint-*"), *folder.glob("part")]):
+        with suppress(ValueError, OSError):
+            copies += [path.name] if set(adapter.load(path).classes) - set(adapter.classes) else []
+    return copies
 
 
 def print_figures(figures: dict[str, Any], title: str, results: Sequence[Any] = ()) -> None:

@@ -73,7 +73,11 @@ class ClassHead(Head):
             usual_distances=model.usual_distances[own],
         )
         presence = statistics.counts[own].clamp(max=1)
-        centre = (presence @ statistics.means[own, : texts.tuned.shape[1]] / presence.sum()).to(texts.tuned)
+        centre = (
+            (presence @ statistics.means[own, : texts.tuned.shape[1]] / presence.sum())
+            .to(texts.tuned.dtype)
+            .to(device=texts.tuned.device)
+        )
         self.keep(text_bias=texts.scale * (texts.mixed(self.weights.tuned_share)[self.columns] * centre).sum(1))
         #: A pool may hold images of no class, so "none of these" is answered without it.
         self.labelled = ClassHead(names, texts, model.labelled, rows) if model.labelled else None

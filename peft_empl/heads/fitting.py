@@ -54,7 +54,7 @@ def fit_class_weights(
     """
     rows, pooled_size = even_sample(labels, MAX_ROWS), texts.frozen.shape[1]
     x, (present, labels) = layers.scaled(features[rows], pooled_size), labels[rows].unique(return_inverse=True)
-    frozen = texts.frozen.cpu()[present].to(x)
+    frozen = texts.frozen.cpu()[present].to(x.dtype)
     counts, groups = torch.bincount(labels).double(), copy_groups(x, labels)
     shots = 1 / (1 / counts).mean().item()  # the harmonic mean: the smallest classes hold the most error
     weights = usual_weights(opening_ids, shots, len(present), names_are_numbers)

@@ -65,7 +65,7 @@ class Head(nn.Module):
         """As buffers beside the texts. They are narrowed on the CPU: Apple's GPUs have no float64."""
         for name, tensor in tensors.items():
             narrowed = tensor.to(self.tuned.dtype) if tensor.is_floating_point() else tensor
-            self.register_buffer(name, narrowed.to(self.tuned.device))
+            self.register_buffer(name, narrowed.to(device=self.tuned.device))
 
 
 class ProductHead(nn.Module):

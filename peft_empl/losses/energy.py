@@ -13,7 +13,7 @@ from ..prompts.context import Context
 from ..prompts.encoder import TextEncoder, mean_over_texts
 from ..prompts.names import ClassName
 from ..settings import Settings
-from .langevin import Chain
+from .langevin import Chain, energy
 from .step import Step
 
 IMAGES_AT_ONCE = 16
@@ -48,8 +48,12 @@ def chain_over(
 
 
 def sampled_energy(step: Step) -> Tensor:
-    """EMPL's energy term, on a few of the images."""
-    settings, state, wants_gradient = step.settings, step.state, torch.is_grad_enabled()
+    """EMPL's energy term. Its chain runs on a few of the images."""
+    settings = step.settings
+    if not (settings.chain_step_size or settings.chain_noise):  # a chain that stands still needs no pass of its own
+        scale = step.scale / settings.energy_temperature
+        return energy(step.images.detach(), step.texts.mean(1), len(step.unseen), scale).mean()
+    state, wants_gradient = step.state, torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(wants_gradient):  # the sampler needs gradients of its own
         chain, h, shared = chain_over(step.encoder, settings, step.context, state, len(step.prompts), len(step.unseen))
         x = step.images.detach()[torch.randperm(len(step.images))[: settings.chain_images]].to(h.dtype)

@@ -76,7 +76,7 @@ def is_code(label: str) -> bool:
     runs = re.findall(r"[^\W\d_]+", label)
     if re.search(r"\d", label):
         return all(len(run) < 3 or run.isupper() or run.lower() in (*_NUMBERED, "sku") for run in runs)
-    return all(run.isascii() and not re.search("[aeiouy]", run.lower()) for run in runs)
+    return bool(runs) and all(run.isascii() and not re.search("[aeiouy]", run.lower()) for run in runs)
 
 
 def are_numbers(classes: Sequence[ClassName]) -> bool:

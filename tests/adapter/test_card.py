@@ -1,5 +1,6 @@
 import ast
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from tiny import picture, rows
 
 from peft_empl import PromptClassifier, compose, fit
 from peft_empl.adapter.adapter import Adapter
-from peft_empl.adapter.card import Card, Figure, Result
+from peft_empl.adapter.card import Figure, Result
 
 
 def snippet(card):
@@ -49,8 +50,9 @@ def test_the_snippet_of_a_pushed_card_runs(hub, parts, tmp_path, monkeypatch, ca
 @pytest.mark.parametrize("text", ['a"); print("b', "yes: [no] | #1\n---", "<b>*x*</b> {{ 7 * 7 }} ```"])
 def test_users_text_stays_text(parts, tmp_path, text):
     saved, folder = Adapter.load(parts[0]), tmp_path / text.replace("/", "")
-    saved.config.parts[0]["classes"][0]["label"] = text
-    saved.card = Card([Result(text, "test", "accuracy", 4, Figure(0.5, 0, 1), Figure(0.25, 0, 1))])
+    (part,), results = saved.parts, [Result(text, "test", "accuracy", 4, Figure(0.5, 0, 1), Figure(0.25, 0, 1))]
+    part = replace(part, classes=(replace(part.classes[0], label=text), *part.classes[1:]))
+    saved = replace(saved, parts=(part,), results=results)
     saved.save_pretrained(folder)
     card = ModelCard.load(Path(folder, "README.md"))
     assert card.data.eval_results[0].dataset_name == text.replace("\n", "\\n")

@@ -3,10 +3,11 @@ import random
 import pytest
 import torch
 from peft import PeftModel
-from tiny import COLORS, classifier_of, context_of, picture, rows
+from tiny import COLORS, context_of, picture, projector_of, rows
 
 from peft_empl import PromptClassifier, compose, fit
 from peft_empl.adapter.adapter import Adapter
+from peft_empl.classifier.classifier import model_and_encoder
 from peft_empl.tuner.live import active_model, attach
 
 NAMES = [*COLORS, "zebra"]
@@ -18,24 +19,25 @@ def classifier_of(clip, adapter):
 
 
 def logits(clip, adapter, names=NAMES, **options):
-    classifier = classifier_of(clip, adapter)
-    return classifier.logits(next(classifier.encoder.encode(IMAGES)), names, **options)
+    model, encoder = model_and_encoder(classifier_of(clip, adapter))
+    return model.logits(next(encoder.encode(IMAGES)), names, **options)
 
 
 def context(clip, adapter):
-    return active_model(attach(adapter, clip.model())).context()
+    model = active_model(attach(adapter, clip.model()))
+    return model.context().vectors(model.text)
 
 
 def test_linear_is_the_projected_weighted_sum(clip, tmp_path):
     first, second = (clip.train(tmp_path / str(seed), seed=seed, vocab_energy=0.6) for seed in (1, 2))
     composite = compose([tmp_path / "1", tmp_path / "2"], [3, 1], "linear")
-    expected = (0.75 * context_of(first.model) + 0.25 * context_of(second.model))[0] @ first.adapter.projector
+    expected = (0.75 * context_of(first.model) + 0.25 * context_of(second.model))[0] @ projector_of(first.model)
     torch.testing.assert_close(context(clip, composite), expected)
     assert list(composite.written()[1]) == ["empl_context"]
 
 
 def test_composing_needs_no_base_model(parts, monkeypatch):
-    monkeypatch.delattr(Adapter, "load_base_model")
+    monkeypatch.delattr("peft_empl.adapter.opening.load_base_model")
     assert compose(parts).classes == ["cat", "golden_retriever", "AnnualCrop", "boat", "lamp"]
 
 
@@ -68,6 +70,17 @@ def test_merged_statistics_are_those_of_joint_training(clip, parts, tmp_path):
     assert classifier_of(clip, composite).predict(IMAGES[:5]) == NAMES[:5]
 
 
+def test_merged_statistics_stay_close_where_the_scatter_is_truncated(clip):
+    """Each part keeps 32 of its 56 directions. The rest is spread evenly, so the sum is no longer exact."""
+    halves = [fit(rows(NAMES[:3], 40, start), model=clip.folder, max_steps=0) for start in (0, 40)]
+    composite, joint = compose(halves), compose([fit(rows(NAMES[:3], 80), model=clip.folder, max_steps=0)])
+    ours, theirs = (one.model_of("label").statistics for one in (composite, joint))
+    assert [len(images.statistics.factors) for images in composite.images] == [32, 32]
+    torch.testing.assert_close(ours.means, theirs.means, atol=1e-6, rtol=0)
+    assert ours.trace == pytest.approx(theirs.trace)
+    assert 1e-6 < (ours.scatter() - theirs.scatter()).norm() / theirs.scatter().norm() < 0.02
+
+
 def test_a_part_can_be_removed(clip, parts):
     torch.testing.assert_close(logits(clip, compose([compose(parts)], remove=["c"])), logits(clip, compose(parts[:2])))
     with pytest.raises(ValueError, match="the parts are 'a', 'b', 'c'"):
@@ -87,9 +100,7 @@ def test_add_weighted_adapter_is_the_same_algebra(clip, parts):
     model.load_adapter(parts[1], "second")
     model.add_weighted_adapter(["first", "second"], [0.2, 0.8], "both")
     model.set_adapter("both")
-    torch.testing.assert_close(
-        logits(clip, PromptClassifier(model, clip.processor).saved()), logits(clip, compose(parts[:2], [1, 4]))
-    )
+    torch.testing.assert_close(logits(clip, active_model(model).snapshot()), logits(clip, compose(parts[:2], [1, 4])))
 
 
 def test_a_composite_trains_further(clip, parts, tmp_path):
@@ -248,8 +259,8 @@ def test_evaluate_scores_every_view_in_one_call(outfits, cli, tmp_path):
 def test_training_one_view_of_a_product_leaves_the_others_statistics(clip, outfits, tmp_path):
     outfits.save_pretrained(tmp_path)
     options = {"start_from": tmp_path, "view": "size", "max_steps": 1}
-    with pytest.raises(ValueError, match="other views have one label"):
+    with pytest.raises(ValueError, match="the adapter has one label an image"):
         fit([{"image": image, "tags": ["big", "new"][: 1 + row % 2]} for row, image in enumerate(IMAGES)], **options)
     with pytest.warns(UserWarning, match="'size' had are dropped"):
-        bare = fit(rows(), class_statistics=False, **options).saved()
-    assert [part["statistics"] is None for part in bare.config.parts] == [False, False, True]
+        bare = compose([fit(rows(), class_statistics=False, **options)])
+    assert [part["statistics"] is None for part in bare.config.parts] == [False, False, True, True]

@@ -35,7 +35,9 @@ def test_a_saved_adapter_keeps_its_classes_and_scores(clip, name):
 
 def test_a_changed_constant_leaves_a_saved_adapter_alone(clip, monkeypatch):
     monkeypatch.setattr("peft_empl.backbones.layers.LAYER_WEIGHT", 0.1)
-    monkeypatch.setattr("peft_empl.adapter.state.mean_recipe", lambda recipes, _: replace(recipes[0], prompt_weight=9))
+    monkeypatch.setattr(
+        "peft_empl.heads.weights.ClassWeights.mean", lambda every, _: replace(every[0], prompt_weight=9)
+    )
     test_a_saved_adapter_keeps_its_classes_and_scores(clip, "format-2/product")
 
 

@@ -69,9 +69,9 @@ def test_every_field_can_be_mutated(clip, folder, tmp_path):
         (("parts", 0, "classes", 0, "token_ids"), [5000], "token id 5000"),
         (("sampling_ids", 0), [-4], "sampling_ids"),
         (("base", "special_tokens", "end"), 5000, "token id 5000"),
-        (("base", "projector_rank"), -3, "projector_rank"),
+        (("parts", 0, "context", "projector_rank"), -3, "projector_rank"),
         (("parts", 0, "weight"), 1e308, "weight"),
-        (("parts", 0, "statistics", "residual"), 1e6, "residual"),
+        (("parts", 0, "statistics", "residuals", 0), 1e6, "residual"),
         (("base_model_name_or_path",), 7, "base_model_name_or_path"),
     ],
 )

@@ -69,7 +69,7 @@ def test_a_wrong_tensor_is_named_by_every_loader(clip, folder, damage, message):
 
 
 @pytest.mark.parametrize(
-    "change", [{"format_version": 3}, {"num_prompts": 10**9}, {"chain_steps": 10**9}, {"parts": [{"weight": 1}]}]
+    "change", [{"format_version": 99}, {"num_prompts": 10**9}, {"chain_steps": 10**9}, {"parts": [{"weight": 1}]}]
 )
 def test_a_config_past_the_limits_is_refused_by_name(folder, change):
     edit_config(folder, **change)

@@ -35,7 +35,8 @@ def stock_features(base, stock, names, context, position):
 
 def assert_same_features_and_gradient(base, model, stock, names, position):
     context = torch.randn_like(context_of(model)[0]).mul(0.3).requires_grad_()
-    ours = active_model(model).features(names, context)
+    live = active_model(model)
+    ours = live.context().layout.context(context).encode(live.text, names)
     theirs = stock_features(base, stock, names, context, position)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     weights = torch.randn_like(ours)

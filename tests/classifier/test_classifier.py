@@ -11,7 +11,8 @@ from peft import LoraConfig, PeftModel, inject_adapter_in_model
 from tiny import CLASSES, classifier_of, context_of, picture, rows, write_folder
 
 from peft_empl import PromptClassifier, add
-from peft_empl.adapter.model import Adapter
+from peft_empl.data.features import ImageEncoder
+from peft_empl.prompts.tokens import InputTokens
 
 IMAGES = [picture(name, 99) for name in CLASSES]
 BETWEEN = picture("owl")  # of no trained class, so that its scores are not all 0 and 1
@@ -24,8 +25,8 @@ def classifier(trained):
 
 @pytest.fixture
 def text_passes(monkeypatch):
-    passes, real = [], Adapter.features
-    monkeypatch.setattr(Adapter, "features", lambda *args: passes.append(args[1]) or real(*args))
+    passes, real = [], InputTokens.encode
+    monkeypatch.setattr(InputTokens, "encode", lambda *args: passes.append(args[2]) or real(*args))
     return passes
 
 
@@ -237,3 +238,25 @@ def test_the_work_for_an_image_is_linear_in_the_classes(clip):
         return pstats.Stats(profile).total_calls
 
     assert calls(420) - calls(20) < 5 * 400
+
+
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize(("count", "is_cached"), [(31, False), (32, True)])
+def test_python_uses_the_cache_from_32_files_on(clip, tmp_path, monkeypatch, count, is_cached):
+    folder, classifier = write_folder(tmp_path / "pile", ["cat"], count), PromptClassifier.from_pretrained(clip.folder)
+    first, encoded, encode = classifier.embed(folder), [], ImageEncoder.encode_pixels
+    monkeypatch.setattr(
+        ImageEncoder, "encode_pixels", lambda self, pixels: encoded.extend(pixels) or encode(self, pixels)
+    )
+    torch.testing.assert_close(classifier.embed(folder), first)
+    classifier.predict(folder, ["cat", "owl"])
+    assert len(encoded) == (0 if is_cached else 2 * count)
+
+
+def test_a_changed_activation_does_not_meet_old_features(clip, tmp_path):
+    folder, model = write_folder(tmp_path / "pile", ["cat"], 32), clip.model()
+    before = PromptClassifier(model, clip.processor).embed(folder)
+    model.config.vision_config.hidden_act = "relu"
+    changed = PromptClassifier(clip.model(config=model.config), clip.processor)
+    torch.testing.assert_close(changed.embed(folder)[0], changed.embed(folder / "cat/0.png"))
+    assert not torch.allclose(changed.embed(folder), before, atol=1e-3)

@@ -54,8 +54,7 @@ def test_the_vision_tower_is_checked_once_until_it_changes(clip, tmp_path, monke
     image = picture("cat", 99)
     first = PromptClassifier.from_pretrained(tmp_path / "out").predict_proba(image)
     with monkeypatch.context() as patch:
-        for module in ("backbones.identity", "methods.prompts"):
-            patch.delattr(f"peft_empl.{module}.response")
+        patch.delattr("peft_empl.backbones.identity.response")
         assert (PromptClassifier.from_pretrained(tmp_path / "out").predict_proba(image) == first).all()
 
     in_memory, on_the_disk = PromptClassifier.from_pretrained(tmp_path / "out"), base.model()

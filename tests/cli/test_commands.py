@@ -86,7 +86,7 @@ def test_a_killed_command_resumes(train, data, tmp_path):
     train(*flags)
     whole = Adapter.load(tmp_path / "out").written()[1]
     shutil.rmtree(tmp_path / "out/checkpoint-5")
-    assert " 3/5 " in train(*flags, "--resume").err.split("Training")[1]
+    assert " 3/5 " in train(*flags, "--resume").err.split("Training:")[1]
     torch.testing.assert_close(Adapter.load(tmp_path / "out").written()[1], whole)
 
 
@@ -133,7 +133,7 @@ def test_add_counts_an_image_once_and_takes_no_step(train, cli, data, tmp_path):
     outcome = cli("add", tmp_path / "out", "--dataset", more, "--output_dir", tmp_path / "added")
     assert outcome.out.startswith("Added 8 images; 4 were already counted.")
     assert counts(tmp_path / "added") == [[6, 4, 6]]
-    assert torch.equal(*(Adapter.load(tmp_path / name).written()[1]["empl_context"] for name in ("out", "added")))
+    assert torch.equal(*(Adapter.load(tmp_path / name).written()[1]["empl_deep_context"] for name in ("out", "added")))
     picture("owl", 99).save(tmp_path / "a.png")
     assert cli("predict", tmp_path / "added", tmp_path / "a.png", "--json").json[0]["label"] == "owl"
 
@@ -147,9 +147,10 @@ def test_inspect_shows_the_parts_and_the_nearest_words(cli, clip, parts, tmp_pat
     assert [line.split()[1] for line in cli("inspect", tmp_path / "new").out.splitlines()[-2:]] == ["o", "x</w>"]
 
 
-def test_the_cache_can_be_seen_and_cleared(train, cli, data, empty_cache):
-    assert "Encoding" in train("--dataset", data).err
-    assert "Encoding" not in train("--dataset", data, "--seed", 1).err
+def test_the_cache_can_be_seen_and_cleared(train, cli, data, empty_cache, monkeypatch):
+    train("--dataset", data)
+    monkeypatch.delattr("peft_empl.data.features.ImageEncoder.encode_pixels")
+    train("--dataset", data, "--learning_rate", 0.01)
     (empty_cache / "mine.txt").write_text("not the cache's")
     # 18 images, 3 names under 3 prompts, and the tower's response
     assert cli("cache").out.startswith(f"{empty_cache}: 28 entries")

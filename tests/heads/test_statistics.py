@@ -74,7 +74,7 @@ def test_subtracting_images_leaves_the_statistics_of_the_rest():
     features, labels = sample([4, 3, 1])
     gone = torch.tensor([0, 1, 5, 7])
     kept = ~torch.isin(torch.arange(8), gone)
-    rest = subtract(measured(features, labels, 3), measured(features[gone], labels[gone], 3), [SIZE])
+    rest = subtract(measured(features, labels, 3), measured(features[gone], labels[gone], 3), [SIZE], 32)
     expected = measured(features[kept], labels[kept], 3)
     assert rest.counts.tolist() == [2, 2, 0]
     torch.testing.assert_close(rest.means, expected.means)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from tiny import context_of
 
-from peft_empl.adapter.sampling import chain_over
+from peft_empl.losses.energy import chain_over
 from peft_empl.losses.langevin import energy
 from peft_empl.tuner.live import active_model
 
@@ -19,11 +19,17 @@ def test_energy_is_the_log_probability_of_the_unseen_names():
     assert energy(torch.tensor([[5.0, 0.0]]), texts, 2, 2.0).item() == pytest.approx(expected)
 
 
+def chain_of(model):
+    context = model.context()
+    state = context.before_last_layer(model.text, NAMES)
+    return chain_over(model.text, model.adapter.settings, context, state, 1, UNSEEN)
+
+
 def unrolled_on_the_stock_layer(base, model, images, noises, moves, second_order):
     """The mean energy by plain autograd, with transformers' own last layer run at every position."""
     adapter, bare = active_model(model), model.get_base_model()
     tower, config = bare.text_model, adapter.config
-    ids, pooled = adapter.frame(NAMES)
+    ids, pooled = adapter.context().frame(adapter.text, NAMES)
     before_last = type(tower).forward(tower, ids, output_hidden_states=True).hidden_states[-2]
     is_pooled = (torch.arange(ids.shape[1]) == pooled[:, None])[..., None]
     mask = torch.full((1, 1, ids.shape[1], ids.shape[1]), -torch.inf).double().triu(1) if base.is_clip else None
@@ -54,7 +60,7 @@ def unrolled_on_the_stock_layer(base, model, images, noises, moves, second_order
 @pytest.mark.parametrize(("moves", "second_order"), [("all", True), ("unseen", True), ("all", False)])
 def test_the_gradient_equals_autograd_through_the_unrolled_chain(base, moves, second_order):
     settings = {"chain_moves": moves, "chain_step_size": 1.5, "chain_noise": 0.01, "energy_temperature": 2.0}
-    model = base.adapted(torch.float64, **settings)
+    model = base.adapted(torch.float64, chain_steps=4, **settings)
     adapter, context = active_model(model), context_of(model)
     context.data = context.data.double()
     images, noises = torch.randn(2, adapter.backbone.feature_size).double(), []
@@ -63,8 +69,8 @@ def test_the_gradient_equals_autograd_through_the_unrolled_chain(base, moves, se
         noises.append(torch.randn_like(like))
         return noises[-1]
 
-    chain, moving = chain_over(adapter, adapter.text_state(NAMES, adapter.context()), 1, UNSEEN, steps=4)
-    ours = chain.mean_energy(images, moving.hidden, [moving.keys, moving.values], normal, second_order)
+    chain, hidden, shared = chain_of(adapter)
+    ours = chain.mean_energy(images, hidden, shared, normal, second_order)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # the others have no second derivative
         oracle, other_order = (
             unrolled_on_the_stock_layer(base, model, images, noises, moves, order)
@@ -104,8 +110,8 @@ def test_images_that_take_turns_give_the_same_energy_and_gradient(base, monkeypa
     images = torch.randn(3, adapter.backbone.feature_size).double()
 
     def energy_and_gradient():
-        chain, moving = chain_over(adapter, adapter.text_state(NAMES, adapter.context()), 1, UNSEEN, steps=2)
-        value = chain.mean_energy(images, moving.hidden, [moving.keys, moving.values], torch.zeros_like, True)
+        chain, hidden, shared = chain_of(adapter)
+        value = chain.mean_energy(images, hidden, shared, torch.zeros_like, True)
         return value, torch.autograd.grad(value, context_of(model))
 
     together = energy_and_gradient()

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from sklearn.metrics import log_loss
 
 from peft_empl.losses.grounding import grounding_loss
-from peft_empl.losses.learners import coop_loss, orthogonality, proda_loss, ranking_loss
+from peft_empl.losses.learners import class_logits, orthogonality, proda_logits, ranking_loss
 from peft_empl.numerics import unit
 
 
@@ -19,7 +19,7 @@ def case():
 def test_coop_is_the_log_loss_of_scaled_cosines(case):
     images, texts, labels = case
     cosines = F.cosine_similarity(images[:, None], texts[:, 0], dim=-1)
-    assert coop_loss(images, texts[:, :1], labels, 7).item() == pytest.approx(
+    assert F.cross_entropy(class_logits(images, texts[:, :1], 7), labels).item() == pytest.approx(
         log_loss(labels, (7 * cosines).softmax(1))
     )
 
@@ -31,7 +31,9 @@ def test_proda_follows_its_formula_term_by_term(case):
     for z, y in zip(unit(images), labels, strict=True):
         spreads = [sum(z**2 @ (deviations[c, k] - deviations[y, k]) ** 2 for k in range(4)) / 5 for c in range(3)]
         losses.append(-(7 * means @ z + 49 / 2 * torch.stack(spreads)).log_softmax(0)[y])
-    torch.testing.assert_close(proda_loss(images, texts, labels, 7), torch.stack(losses).mean())
+    torch.testing.assert_close(
+        F.cross_entropy(proda_logits(images, texts, labels, 7), labels), torch.stack(losses).mean()
+    )
 
 
 def test_orthogonality_is_the_mean_absolute_cosine_between_prompts():

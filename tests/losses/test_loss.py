@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import context_of
+from tiny import context_of, projector_of
 
 from peft_empl.backbones.loading import tokenize
-from peft_empl.prompts.unseen import bundled_nouns, draw_unseen
+from peft_empl.prompts.unseen import bundled_nouns
 from peft_empl.tuner.live import active_model
 
 WORDS = ["cat", "dog", "boat"]
@@ -23,8 +23,8 @@ def hard_logits(base, words, template="a photo of a {}"):
     return base.model()(**base.inputs([template.format(word) for word in words])).logits_per_image
 
 
-def drawn_words(base, model, classes, count):
-    names = draw_unseen(active_model(model), tokenize(base.processor.tokenizer, classes), count)
+def drawn_words(base, model, classes):
+    names = active_model(model).unseen_candidates(active_model(model).class_names(classes))
     return {base.processor.tokenizer.decode(name).strip() for name in names}
 
 
@@ -97,7 +97,8 @@ def test_proda_adds_a_tenth_of_the_orthogonality(clip):
 
 
 def test_mixed_positions_are_a_quarter_a_quarter_and_a_half(clip):
-    ids, _ = active_model(clip.adapted(num_prompts=32, num_virtual_tokens=16, class_position="mixed")).frame([(5,)])
+    model = active_model(clip.adapted(num_prompts=32, num_virtual_tokens=16, class_position="mixed"))
+    ids, _ = model.context().frame(model.text, [(5,)])
     assert (ids == 5).nonzero()[:, 1].tolist() == [1] * 8 + [9] * 8 + [17] * 16
 
 
@@ -139,11 +140,19 @@ def test_the_class_agnostic_regulariser_leaves_out_the_classes(base):
 
 def test_the_multi_view_regulariser_pairs_each_image_with_its_own_class(base):
     settings = {"view": "thing", "pair_template": "{age} looking {thing}", "regularizer_words": ["young", "old"]}
-    own = [
-        hard_logits(base, [f"{age} looking {WORDS[y]}" for age in ("young", "old")])[i] for i, y in enumerate(LABELS)
-    ]
-    expected = F.cross_entropy(torch.stack(own), torch.stack(own).argmax(1))
-    torch.testing.assert_close(terms(base, base.adapted(regularizer="multi_view", **settings))["regularizer"], expected)
+    model = base.attentive(regularizer="multi_view", **settings)
+    context_of(model).data += torch.randn(context_of(model).shape, generator=torch.Generator().manual_seed(0))
+
+    def own_pairs(template):
+        pairs = [[template.format(f"{age} looking {WORDS[y]}") for age in ("young", "old")] for y in LABELS]
+        return torch.stack([model(**base.inputs(texts)).logits_per_image[i] for i, texts in enumerate(pairs)])
+
+    prompted = own_pairs("{}")
+    with model.disable_adapter():
+        frozen = own_pairs("a photo of a {}")
+    expected = F.cross_entropy(prompted, frozen.argmax(1))
+    assert abs(expected - F.cross_entropy(frozen, frozen.argmax(1))) > 0.01
+    torch.testing.assert_close(terms(base, model)["regularizer"], expected)
 
 
 def test_dropout_acts_in_training_only(clip):
@@ -157,7 +166,7 @@ def test_dropout_acts_in_training_only(clip):
 def test_the_projector_keeps_the_gradient_in_the_vocabularys_subspace(clip):
     model = clip.adapted(vocab_energy=0.5)
     terms(clip, model)["loss"].backward()
-    gradient, projector = context_of(model).grad, active_model(model).projector
+    gradient, projector = context_of(model).grad, projector_of(model)
     assert projector.trace() < 16
     torch.testing.assert_close(gradient @ projector, gradient)
 
@@ -187,4 +196,4 @@ def test_the_bundled_list_has_a_thousand_nouns():
 def test_unseen_names_never_hold_a_class_or_an_excluded_word(clip):
     words = ["cat", "wildcat", "cat food", "lake", "river bank", "owl", "lamp"]
     model = clip.adapted(unseen_words=words, excluded_words=["River"], num_unseen=1)
-    assert drawn_words(clip, model, ["cat", "sea or lake"], 7) == {"owl", "lamp"}
+    assert drawn_words(clip, model, ["cat", "sea or lake"]) == {"owl", "lamp"}

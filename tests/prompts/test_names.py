@@ -1,6 +1,5 @@
 import pytest
 
-from peft_empl.adapter.naming import class_names
 from peft_empl.data.words import read_as_words
 from peft_empl.tuner.live import active_model
 
@@ -30,9 +29,9 @@ def test_a_label_is_read_as_words(label, text):
 )
 def test_a_name_that_cannot_work_is_quoted(base, labels, message):
     with pytest.raises(ValueError, match=message):
-        class_names(active_model(base.adapted()), labels)
+        active_model(base.adapted()).class_names(labels)
 
 
 def test_a_name_that_the_tokenizer_cannot_spell_is_quoted(siglip):
     with pytest.warns(UserWarning, match="'猫'"):
-        class_names(active_model(siglip.adapted()), ["猫"])
+        active_model(siglip.adapted()).class_names(["猫"])

@@ -24,7 +24,7 @@ def labelled(*triples):
 
 def test_no_steps_give_an_ordinary_adapter(base, tmp_path):
     classifier = fit(write_folder(tmp_path / "data"), model=base.folder, max_steps=0)
-    assert torch.equal(context_of(classifier.model), context_of(base.adapted()))
+    assert torch.equal(context_of(classifier.model), context_of(base.adapted(deep_layers=4)))
     assert classifier.predict(IMAGES[:3]) == CLASSES
     classifier.save_pretrained(tmp_path / "out")
     for same in (tmp_path / "out", compose([classifier]), add(base.folder, tmp_path / "data")):
@@ -109,7 +109,7 @@ def test_a_bare_prompt_keeps_its_classes_when_others_get_images(clip, tmp_path):
 
 
 def test_a_format_1_adapter_takes_images_and_says_what_it_cannot_do(clip):
-    with pytest.warns(UserWarning, match="format-1 adapter keep the label"):
+    with pytest.warns(UserWarning, match="did not record the labels of 1 image"):
         grown = add(FORMAT_1, labelled(("cat", 0, "owl"), ("owl", 0, "owl")), base_model=clip.folder)
     counts = dict(zip(grown.classes, grown.counts("label").tolist(), strict=True))
     assert counts == {"cat": 8, "golden_retriever": 4, "AnnualCrop": 4, "owl": 1}

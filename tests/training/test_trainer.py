@@ -8,7 +8,6 @@ from transformers import TrainerCallback
 from peft_empl import PromptClassifier
 from peft_empl.adapter.adapter import Adapter
 from peft_empl.data.labelled import LabelledImages
-from peft_empl.prompts.unseen import draw_unseen
 
 
 def context_in(folder):
@@ -91,22 +90,24 @@ def test_a_gradient_that_is_not_finite_stops_the_run(clip, tmp_path):
 
 def test_a_class_that_was_left_out_is_never_an_unseen_name(clip, tmp_path):
     data = LabelledImages.of(rows(["cat", "boat", "owl"])).keep(["cat", "boat"])
-    adapter = clip.train(tmp_path, data, unseen_words=["owl", "lamp"], num_unseen=1).adapter
-    assert [adapter.tokenizer.decode(name) for name in draw_unseen(adapter, [], 2)] == ["lamp"]
+    adapter = clip.train(tmp_path, data, unseen_words=["owl", "lamp"], num_unseen=1).adapted
+    assert [adapter.text.tokenizer.decode(name) for name in adapter.unseen_candidates([])] == ["lamp"]
 
 
 def test_codes_work_through_the_statistics_with_a_hint(base, tmp_path):
     data = Dataset.from_dict({"image": list(rows()["image"]), "label": list(rows()["label"])})
-    with pytest.warns(UserWarning, match="Name the classes in words"):
+    with pytest.warns(UserWarning, match="Say in words what each class shows"):
         classifier = classifier_of(base.train(tmp_path, data))
     assert classifier.predict([picture(name, 99) for name in CLASSES]) == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_lists_of_labels_train_a_multi_label_adapter(clip, tmp_path, seed):
+def test_lists_of_labels_train_a_multi_label_prompt(clip, tmp_path, seed):
     tags = {"cat": ["red"], "boat": ["red", "green"], "golden_retriever": ["green"], "AnnualCrop": ["blue"]}
     data = [{"image": picture(name, 8 * seed + n), "tags": labels} for name, labels in tags.items() for n in range(8)]
-    clip.train(tmp_path, data, max_steps=60, learning_rate=0.1, seed=seed, empl_weight=0, num_unseen=0)
+    clip.train(
+        tmp_path, data, max_steps=60, learning_rate=0.1, seed=seed, empl_weight=0, num_unseen=0, class_statistics=False
+    )
     classifier = PromptClassifier.from_pretrained(tmp_path)
     for name, labels in tags.items():
         answers = classifier.predict([picture(name, n) for n in range(90, 100)])

@@ -37,7 +37,7 @@ def test_a_pool_is_one_part_that_the_next_replaces_and_that_can_be_removed(clip,
     torch.testing.assert_close(scores(compose([once], remove=["unlabelled"])), scores(plain))
     once.save_pretrained(tmp_path)
     assert "## Unlabelled images" in (tmp_path / "README.md").read_text()
-    assert "soft labels" in cli("inspect", tmp_path).out
+    assert "pseudo-labels" in cli("inspect", tmp_path).out
 
 
 def test_train_skips_labelled_and_unreadable_images_of_the_pile(clip, cli, tmp_path):
@@ -68,10 +68,10 @@ def test_names_and_a_pile_make_an_ordinary_adapter(clip):
     classifier = PromptClassifier.from_pretrained(adapter)
     assert sorted(classifier.predict(IMAGES)) == sorted(CLASSES)  # a random model cannot know which name is whose
     assert [classifier.predict(image) for image in IMAGES] == classifier.predict(IMAGES)
-    both = PromptClassifier.from_pretrained(
-        edit(compose([adapter, add(clip.folder, rows(["lamp", "owl"]))]), drop=["owl"])
-    )
-    assert both.predict([*IMAGES, picture("lamp", 99)]) == [*classifier.predict(IMAGES), "lamp"]
+    with pytest.warns(UserWarning, match="pseudo-labels are dropped.*--unlabelled"):  # they were made without "lamp"
+        both = compose([adapter, add(clip.folder, rows(["lamp", "owl"]))])
+    assert not any(part.is_pool for part in both.parts)
+    assert edit(adapter, rename={"cat": "SKU-1"}).parts[-1].is_pool  # the model reads what it did
     with pytest.raises(ValueError, match="needs class statistics"):
         classifier.predict(IMAGES, allow_none=True)
 
@@ -84,5 +84,5 @@ def test_strangers_in_the_pile_are_still_none_of_these(clip):
 def test_a_pile_needs_classes_and_statistics(clip):
     with pytest.raises(ValueError, match="two classes or more"):
         add(clip.folder, unlabelled=pile())
-    with pytest.raises(ValueError, match="keeps none"):
+    with pytest.raises(ValueError, match="keeps class statistics"):
         fit(rows(), model=clip.folder, unlabelled=pile(), class_statistics=False)

@@ -65,16 +65,9 @@ def test_a_plateau_schedule_lowers_the_rate(clip, tmp_path):
     assert trainer.optimizer.param_groups[0]["lr"] <= 0.001
 
 
-@pytest.mark.parametrize(
-    ("extras", "options", "name"),
-    [
-        ({}, {"label_smoothing_factor": 0.1}, "label_smoothing_factor"),
-        ({"compute_loss_func": max}, {}, "compute_loss_func"),
-    ],
-)
-def test_what_has_no_effect_is_named(clip, tmp_path, extras, options, name):
-    with pytest.warns(UserWarning, match=f"`{name}` is ignored"):
-        trainer_with(clip, tmp_path, extras, **options)
+def test_what_has_no_effect_is_named(clip, tmp_path):
+    with pytest.warns(UserWarning, match="`data_collator` is ignored"):
+        trainer_with(clip, tmp_path, {"data_collator": max})
 
 
 def test_a_lora_on_the_vision_tower_gets_a_warning(clip, tmp_path):
