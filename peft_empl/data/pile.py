@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from ..cache import TensorCache, digest
 from .features import ImageEncoder
@@ -81,12 +82,15 @@ def _encode(
 ) -> dict[int, UnreadableImageError]:
     """Fill in these rows of `features`, and return the errors of those that cannot be read."""
     errors: dict[int, UnreadableImageError] = {}
-    if rows:
-        features[rows] = encoder.encode_cached([files[row] for row in rows], unreadable=errors).features
-        # One such row would spoil the pile's mean, and with it every score.
-        if not features.sum(1)[rows].isfinite().all():
-            raise FloatingPointError("The base model gives features that are not finite; load it in float32.")
-    return {rows[place]: error for place, error in errors.items()}
+    with tqdm(total=len(rows), desc="Encoding", unit="image", delay=1) as bar:
+        for batch in encoder.batches((files[row] for row in rows), cache_all=True) if rows else ():
+            # One such row would spoil the pile's mean, and with it every score.
+            if not batch.features.isfinite().all():
+                raise FloatingPointError("The base model gives features that are not finite; load it in float32.")
+            features[[rows[place] for place in batch.rows]] = batch.features
+            errors |= {rows[place]: error for place, error in batch.errors.items()}
+            bar.update(len(batch.rows) + len(batch.errors))
+    return errors
 
 
 def _stamp(file: str) -> bytes:
