@@ -166,7 +166,7 @@ def test_the_cache_can_be_seen_and_cleared(train, cli, data, empty_cache, monkey
         (["--model", "BERT"], "'bert'"),
         (["--label_column", "species"], "no column 'species'"),
         (["--classes", "cat", "dragon"], "'dragon' is not in the data"),
-        (["--classes", "cat"], "two classes or more"),
+        (["--classes", "cat", "--no_class_statistics"], "needs class statistics"),
         (["--shots", 0], "`shots`"),
         (["--holdout", 2], "`holdout`"),
         (["--max_steps", -2], "`max_steps`"),
