@@ -109,3 +109,11 @@ def test_the_protocols_measure_what_they_say(run, clip, tmp_path):
     figures = figures_of(run("domain_shift", data))
     assert figures["zero-shot"][-1] == pytest.approx(100 * right.float().mean().item(), abs=0.06)
     assert figures["deep context, with statistics"] == [100, 100, 100]
+
+
+def test_the_search_benchmark_finds_colours_and_times_a_pile_that_it_does_not_read(run, tmp_path):
+    write_data(tmp_path / "data")
+    lines = run("search", tmp_path, "--sets", "data", "--pile_sizes", "30")
+    searched, filtered, timed = (figures_of(table.splitlines()) for table in "\n".join(lines).split("\n\n"))
+    assert min(searched["search"][1], *filtered["4 images"]) > 80
+    assert list(timed) == ["30"]
