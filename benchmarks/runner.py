@@ -1,14 +1,17 @@
 """What the benchmarks share: flags, the suite, cached features and prompts, and a table printer."""
 
 import argparse
+import math
 import statistics
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import scipy.stats
 import torch
 import transformers
@@ -160,6 +163,12 @@ class Runner:
         add_images(model, model.adapter.settings.view, model.class_names(encoded.classes, descriptions), encoded)
         return model.adapter
 
+    def untrained(self, view: str) -> Adapter:
+        adapter = self._zero_shot.adapter
+        return replace(
+            adapter, settings=replace(adapter.settings, view=view), parts=(replace(adapter.parts[0], view=view),)
+        )
+
     def with_names(self, adapter: Adapter | None, labels: Sequence[str]) -> Adapter:
         model = self.model(adapter)
         add_names(model, model.adapter.settings.view, model.class_names(labels))
@@ -202,7 +211,7 @@ def drawn_classes(classes: Sequence[str], seed: int, pieces: int = 2) -> list[li
 
 def suite_mean(runs_by_set: Sequence[Sequence[Sequence[float]]]) -> list[list[float]]:
     """From (sets, seeds, figures) to (seeds, figures)."""
-    return torch.tensor(runs_by_set, dtype=torch.float64).mean(0).tolist()
+    return np.array(runs_by_set, dtype=float).mean(0).tolist()
 
 
 def print_by_set(first_column: str, columns: Sequence[str], runs: dict[str, list[dict[str, Sequence[float]]]]) -> None:
@@ -231,10 +240,10 @@ class Table:
 
     @staticmethod
     def _cell(values: Sequence[Any]) -> str:
-        if None in values:  # a metric that the data does not define
+        if any(value is None or math.isnan(value) for value in values):  # a metric that the data does not define
             return "-"
-        spread = f" ± {100 * statistics.stdev(values):.1f}" if len(set(values)) > 1 else ""
-        return f"{100 * statistics.mean(values):.1f}{spread}"
+        spread = f" ± {100 * statistics.stdev(map(float, values)):.1f}" if len(set(values)) > 1 else ""
+        return f"{100 * statistics.mean(map(float, values)):.1f}{spread}"
 
 
 def paired_difference(runs: Sequence[Sequence[float]], baseline: Sequence[Sequence[float]]) -> str:

@@ -51,7 +51,7 @@ def test_the_best_model_is_saved_with_its_own_figures(clip, tmp_path):
     best = max(history, key=lambda entry: entry["eval_loss"])
     assert best["eval_accuracy"] != history[-1]["eval_accuracy"]
     saved, card = Adapter.load(tmp_path), ModelCard.load(tmp_path / "README.md")
-    torch.testing.assert_close(saved.tensors, Adapter.load(tmp_path / f"checkpoint-{best['step']}").written()[1])
+    torch.testing.assert_close(saved.written()[1], Adapter.load(tmp_path / f"checkpoint-{best['step']}").written()[1])
     assert card.data.eval_results[0].metric_value == pytest.approx(best["eval_accuracy"], abs=1e-4)
     assert saved.config.history["steps"] == best["step"]
 

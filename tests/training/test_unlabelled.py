@@ -78,7 +78,11 @@ def test_names_and_a_pile_make_an_ordinary_adapter(clip):
 
 def test_strangers_in_the_pile_are_still_none_of_these(clip):
     classifier = fit(rows(count=8), model=clip.folder, max_steps=0, unlabelled=pile([*CLASSES, "lamp"]))
-    assert classifier.predict([picture("lamp", 99), picture("cat", 1)], allow_none=True) == [None, "cat"]
+    strangers, cats = (
+        classifier.predict([picture(kind, n) for n in range(200, 240)], allow_none=True) for kind in ("lamp", "cat")
+    )
+    assert strangers == [None] * 40
+    assert cats.count("cat") >= 28
 
 
 def test_a_pile_needs_classes_and_statistics(clip):

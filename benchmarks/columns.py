@@ -1,0 +1,58 @@
+"""Several label columns: the share of test images with both labels right, choosing among all the pairs.
+
+The data needs the columns `attribute` and `object`. Each seed draws so many images of each class of each column.
+"""
+
+import torch
+from runner import DEFAULTS, Runner, Table, flags, load
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
+
+from peft_empl import compose
+
+VIEWS = ("attribute", "object")
+
+parser = flags(__doc__, seeds=(0, 1, 2))
+parser.add_argument("--shots", type=int, nargs="+", default=[2, 8])
+parser.add_argument("--tuning", action="store_true", help="test on the training rows that were not drawn")
+args = parser.parse_args()
+runner = Runner(args)
+train, test = ({view: load(args.dataset, split, view) for view in VIEWS} for split in ("train", "test"))
+pairs = [f"{attribute} {thing}" for attribute in train["attribute"].classes for thing in train["object"].classes]
+
+
+def pooled(rows):
+    return normalize(runner.encode(rows).features[:, : runner.encoder.backbone.feature_size])
+
+
+def scores(shots, seed):
+    drawn = torch.cat([train[view].sample(shots, seed).positions for view in VIEWS])
+    is_drawn = torch.isin(train["object"].positions, drawn)
+    rows = {view: train[view].select(is_drawn) for view in VIEWS}
+    asked = {
+        view: train[view].select(~is_drawn) if args.tuning else test[view].keep(train[view].classes) for view in VIEWS
+    }
+    truth, features = (
+        asked["attribute"].labels * len(train["object"].classes) + asked["object"].labels,
+        runner.encode(asked["object"]).features,
+    )
+
+    probes = [LogisticRegression(C=100, max_iter=1000).fit(pooled(rows[view]), rows[view].labels) for view in VIEWS]
+    attribute, thing = (torch.tensor(probe.predict(pooled(asked["object"]))) for probe in probes)
+    answers = {
+        "zero-shot, on the pairs' names": runner.model(None).zero_shot_logits(features, pairs).argmax(1),
+        "logistic regression on each column": attribute * len(train["object"].classes) + thing,
+    }
+    prompts = {"`--max_steps 0`": [runner.untrained(view) for view in VIEWS]}
+    if args.max_steps != 0:
+        prompts["the default"] = [runner.train_method(DEFAULTS, rows[view], seed, view=view) for view in VIEWS]
+    for name, own in prompts.items():
+        product = compose([runner.with_statistics(prompt, rows[view]) for prompt, view in zip(own, VIEWS, strict=True)])
+        answers[name] = runner.model(product).logits(features, pairs).argmax(1)
+    return {name: (chosen == truth).double().mean().item() for name, chosen in answers.items()}
+
+
+runs = [[scores(shots, seed) for shots in args.shots] for seed in args.seeds]
+table = Table("images a class", *map(str, args.shots))
+for name in runs[0][0]:
+    table.row(name, [[found[name] for found in run] for run in runs])
