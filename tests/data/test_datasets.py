@@ -11,7 +11,7 @@ import torch
 from datasets import DatasetDict
 from tiny import picture, rows, write_folder
 
-from peft_empl import PromptClassifier
+from peft_empl.adapter.opening import open_model
 from peft_empl.data.images import open_image
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.sources import read_training_data
@@ -320,4 +320,4 @@ def test_every_broken_or_missing_file_is_named_at_once(clip, folder):
         (folder / name).write_text("<html>Not found</html>")
     data = read_training_data(folder / "list.csv", ReadOptions()).train
     with pytest.raises(OSError, match=r"cat/0.png', .*owl/1.png': it is not an image.*gone.png': No such file"):
-        data.encode(PromptClassifier.from_pretrained(clip.folder).encoder, progress=False)
+        data.encode(open_model(clip.folder)[1], progress=False)
