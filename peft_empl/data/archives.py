@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from .files import scratch_folder
+from .files import is_unpacked, scratch_folder
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz")
 # Each compression has its own error, and a damaged index ends in a seek, a name or a method that makes no sense.
@@ -34,6 +34,14 @@ def unpack(archive: Path) -> Path | None:
     except DAMAGE as error:
         raise ValueError(f"Cannot unpack {str(archive)!r}: {error}") from error
     return folder
+
+
+def path_inside(path: Path) -> str | None:
+    """An unpacked file's path in its archive. None for any other file."""
+    if not is_unpacked(path):
+        return None
+    root = next(folder for folder in reversed(path.parents) if is_unpacked(folder))
+    return path.relative_to(root).as_posix()
 
 
 def _unpack_zip(archive: Path, folder: Path) -> None:

@@ -21,6 +21,8 @@ ID_COLUMNS = ("imageid", "imgid", "id")
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "classname", "category", "target", "choice")
 #: What Label Studio adds to each row.
 BOOKKEEPING_COLUMNS = ("annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement")
+#: Where the review page records its decisions. The name is one that no other tool's table has.
+REVIEW_COLUMN = "empl_review"
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
@@ -39,7 +41,7 @@ def image_column_of(rows: Dataset, wanted: str | None) -> str:
 def label_columns_of(rows: Dataset, wanted: str | None, image_column: str) -> list[str]:
     """One column of labels, or a column of zeros and ones for each class."""
     others = [name for name in rows.column_names if name != image_column and plain(name) not in ID_COLUMNS]
-    others = [name for name in others if plain(name) not in BOOKKEEPING_COLUMNS]
+    others = [name for name in others if plain(name) not in (*BOOKKEEPING_COLUMNS, plain(REVIEW_COLUMN))]
     if not others and wanted is None:
         raise ValueError(f"There is no column of labels beside {image_column!r}.")
     typed = [name for name in others if isinstance(rows.features[name], ClassLabel)]
@@ -50,6 +52,15 @@ def label_columns_of(rows: Dataset, wanted: str | None, image_column: str) -> li
     # A lone column of prices or sizes is no column of labels.
     likely = typed or [name for name in others if len(others) > 1 or not _holds_fractions(rows, name)]
     return [_choose(rows, wanted, others, LABEL_COLUMNS, likely, "label")]
+
+
+def review_column_of(rows: Dataset) -> str | None:
+    return next((name for name in rows.column_names if plain(name) == plain(REVIEW_COLUMN)), None)
+
+
+def undecoded(rows: Dataset, column: str) -> Dataset:
+    is_decoded = isinstance(rows.features[column], datasets.Image)
+    return rows.cast_column(column, datasets.Image(decode=False)) if is_decoded else rows
 
 
 def holds_paths(rows: Dataset, column: str) -> bool:

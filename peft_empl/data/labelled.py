@@ -2,11 +2,10 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import datasets
 import numpy as np
 import torch
 from datasets import Dataset
@@ -14,10 +13,11 @@ from torch import Tensor
 
 from ..cache import digest
 from ..messages import counted, some
-from .columns import FEATURE_COLUMN, image_column_of
+from .columns import FEATURE_COLUMN, image_column_of, undecoded
+from .decisions import Decision, ids_of_dropped, read_decisions, without_dropped
 from .features import FeatureSet, ImageEncoder, id_of
 from .images import ImageSource, UnreadableImageError, all_causes, path_of
-from .labels import read_labels, same_label
+from .labels import one_column, read_labels, same_label
 from .options import ReadOptions
 from .splits import as_dataset
 from .words import read_as_words
@@ -33,6 +33,10 @@ class LabelledImages:
     columns: tuple[str, ...] = ()
     #: Classes of the source that are not in `classes`. EMPL must not draw them as unseen names.
     left_out: list[str] = field(default_factory=list)
+    #: What a review decided, by place in the source. Dropped rows are not in `rows`.
+    decisions: Mapping[int, Decision] = field(default_factory=dict)
+    #: The ids of their images, which must stay out of a pool too.
+    dropped: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, rows: Any, options: ReadOptions | None = None) -> "LabelledImages":
@@ -45,18 +49,31 @@ class LabelledImages:
         if not len(rows):
             raise ValueError("The dataset has no rows.")
         image_column = image_column_of(rows, options.image_column)
+        rows, decisions = undecoded(rows, image_column), read_decisions(rows)
+        dropped = ids_of_dropped(rows[image_column], decisions)
+        rows, positions = without_dropped(rows, decisions)
         labels = read_labels(rows, image_column, options)
 
         images = rows.select_columns(image_column).rename_columns({image_column: "image"})
-        if isinstance(images.features["image"], datasets.Image):
-            images = images.cast_column("image", datasets.Image(decode=False))
         labelled = torch.tensor([row is not None for row in labels.by_row])
         if not (labelled.any() if options.as_tags else any(labels.by_row)):
             raise ValueError(f"None of the {len(rows)} images has a label in {some(labels.columns)}.")
         if not labelled.all():
             warnings.warn(f"Left out {int((~labelled).sum())} of {len(rows)} rows, which have no label.", stacklevel=2)
         columns = (image_column, *labels.columns)
-        return cls(images, labels.classes, labels.as_tensor(), torch.arange(len(rows)), columns).select(labelled)
+        whole = cls(
+            images, labels.classes, labels.as_tensor(), torch.tensor(positions), columns, [], decisions, dropped
+        )
+        return whole.select(labelled)
+
+    def is_confirmed(self, row: int) -> bool:
+        return self._decision(row).confirms(one_column(self.columns[1:]))
+
+    def is_kept_duplicate(self, row: int) -> bool:
+        return self._decision(row).is_kept_duplicate
+
+    def _decision(self, row: int) -> Decision:
+        return self.decisions.get(int(self.positions[row]), Decision())
 
     def name_of(self, row: int) -> str:
         """The image's path, or else its place in the source."""

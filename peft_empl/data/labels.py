@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..messages import some
 from .answers import NOT_LABELLED, answers_as_labels, holds_answers
-from .columns import FLAGS, LABEL_COLUMNS, holds_flags, label_columns_of, plain
+from .columns import FLAGS, LABEL_COLUMNS, holds_flags, label_columns_of, plain, review_column_of
 from .documents import labels_in
 from .options import ReadOptions
 
@@ -39,6 +39,10 @@ class Labels:
         index = {name: place for place, name in enumerate(classes)}
         by_row = [None if names is None else [index[name] for name in names] for names in named]
         return cls(columns, list(classes), by_row if are_tags else [row or None for row in by_row], are_tags)
+
+    @property
+    def named(self) -> Named:
+        return [None if row is None else [self.classes[index] for index in row] for row in self.by_row]
 
     def as_tensor(self) -> Tensor:
         """For each row an index (-1 for none) or, for tags, a boolean for each class."""
@@ -87,6 +91,11 @@ def read_labels(rows: Dataset, image_column: str, options: ReadOptions) -> Label
     return Labels.of(columns, classes, [names and [spelling[name] for name in names] for names in named], are_tags)
 
 
+def one_column(columns: Sequence[str]) -> str:
+    """The name of the labels' column, or of the one that a saved review has in place of a column for each class."""
+    return columns[0] if len(columns) == 1 else "label"
+
+
 def same_label(label: str) -> str:
     """Equal for labels that differ in letter case, width, spacing or a full stop alone, and for 1 and 1.0."""
     words = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
@@ -100,7 +109,9 @@ def _is_one_tag(rows: Dataset, column: str) -> bool:
 
 
 def _is_answer(rows: Dataset, column: str) -> bool:
-    return column in ("label", "labels") or f"{column}_score" in rows.column_names
+    if column == "labels":
+        return not review_column_of(rows)  # a review writes its tags as lists
+    return column == "label" or f"{column}_score" in rows.column_names
 
 
 def _split_cells(named: Named, is_list: bool, column: str, options: ReadOptions) -> tuple[Named, bool]:
@@ -166,6 +177,9 @@ def _items_of_written_list(text: str) -> list[str]:
     inside = text[1:-1]
     if re.fullmatch(r"[\d.\s]*", inside):
         return [number.removesuffix(".") for number in inside.split()]
+    with suppress(json.JSONDecodeError):
+        if all(isinstance(item, str) for item in json.loads(text)):
+            return list(map(_tidy, json.loads(text)))
     unescaped = re.sub(r"\\u([0-9a-f]{4})", lambda code: chr(int(code[1], 16)), inside)
     return [_tidy("".join(groups)) for groups in LIST_ITEM.findall(unescaped)]
 

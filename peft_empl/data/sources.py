@@ -41,15 +41,20 @@ def describe(splits: dict[str, LabelledImages]) -> str:
 
 def _size_of(data: LabelledImages) -> str:
     images, present = counted(len(data), "image"), int((data.counts > 0).sum())
+    dropped = sum(decision.is_dropped for decision in data.decisions.values())
+    besides = f" ({dropped:,} more dropped in review)" if dropped else ""
     if not data.multi_label:
-        return f"{images} of {counted(present, 'class')}"
-    return f"{images} of {counted(present, 'tag')}, {int(data.untagged.sum()):,} with no tag"
+        return f"{images} of {counted(present, 'class')}{besides}"
+    return f"{images} of {counted(present, 'tag')}, {int(data.untagged.sum()):,} with no tag{besides}"
 
 
 def read_training_rows(source: Any, options: ReadOptions, classes: Sequence[str] | None = None) -> LabelledImages:
     if isinstance(source, LabelledImages):
         return source.keep(classes) if classes else source
-    splits = load_splits(source, options)
+    return training_rows(load_splits(source, options), options, classes)
+
+
+def training_rows(splits: Splits, options: ReadOptions, classes: Sequence[str] | None = None) -> LabelledImages:
     data = LabelledImages.of(rows := training_split(splits), options)
     _warn_of_other_splits({name: other for name, other in splits.items() if other is not rows})
     return data.keep(classes) if classes else data

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,11 @@ FILE_SUFFIXES = (*TABLE_SUFFIXES, *LIST_SUFFIXES, *ARCHIVE_SUFFIXES)
 def load_splits(source: Any, options: ReadOptions | None = None) -> Splits:
     """From a folder, a file, a Hub id, or rows in memory. Data that is not divided counts as the split "train"."""
     options = options or ReadOptions()
-    if options.image_dir and not Path(options.image_dir).expanduser().is_dir():
-        raise FileNotFoundError(f"`image_dir` is {os.fspath(options.image_dir)!r}, and there is no such folder.")
+    if options.image_dir and not (images := Path(options.image_dir).expanduser()).is_dir():
+        if not (unpacked := images.is_file() and unpack(images)):
+            given = os.fspath(options.image_dir)
+            raise FileNotFoundError(f"`image_dir` is {given!r}, and there is no such folder or archive.")
+        options = replace(options, image_dir=unpacked)
     if not isinstance(source, str | os.PathLike):
         return _loaded(source, options)
     path = Path(source).expanduser()

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import datasets
 import torch
 
 from ..messages import counted
-from .columns import image_column_of
+from .columns import image_column_of, undecoded
+from .decisions import read_decisions, without_dropped
 from .features import FeatureSet, ImageEncoder
 from .files import Folder
 from .images import ImageSource, UnreadableImageError, all_causes, each_image
@@ -29,8 +31,7 @@ def lacks_labels(rows: Any, options: ReadOptions) -> bool:
 def images_of(rows: Any, options: ReadOptions) -> Sequence[ImageSource]:
     rows = as_dataset(rows)
     column = image_column_of(rows, options.image_column)
-    is_decoded = isinstance(rows.features[column], datasets.Image)
-    return (rows.cast_column(column, datasets.Image(decode=False)) if is_decoded else rows)[column]
+    return without_dropped(undecoded(rows, column), read_decisions(rows))[0][column]
 
 
 def read_pool(source: Any) -> Sequence[ImageSource]:
@@ -50,13 +51,16 @@ def read_any_images(source: Any, options: ReadOptions) -> Sequence[ImageSource]:
 
 
 def encode_pool(
-    encoder: ImageEncoder, images: Sequence[ImageSource], progress: bool = True
+    encoder: ImageEncoder, images: Sequence[ImageSource], progress: bool = True, dropped: Set[int] = frozenset()
 ) -> tuple[list[ImageSource], FeatureSet]:
-    """The images that can be read, and their features. A pile is seldom clean, so the others get a warning."""
+    """The images that can be read and are not `dropped`, and their features. The others get a warning."""
     unreadable: dict[int, UnreadableImageError] = {}
     encoded = encoder.encode_cached(images, progress, unreadable)
     if unreadable:
         errors = all_causes(images, unreadable)
         warnings.warn(f"Left out {counted(len(unreadable), 'unlabelled image')}. {errors}", stacklevel=2)
-        encoded = encoded.select(torch.tensor([row not in unreadable for row in range(len(images))]))
-    return [image for row, image in enumerate(images) if row not in unreadable], encoded
+    ids = encoded.ids.tolist()
+    if count := sum(one in dropped for one in ids):
+        warnings.warn(f"Left out {counted(count, 'unlabelled image')} that the table drops.", stacklevel=2)
+    stays = [row not in unreadable and one not in dropped for row, one in enumerate(ids)]
+    return list(compress(images, stays)), encoded if all(stays) else encoded.select(torch.tensor(stays))
