@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..data.decisions import warn_of_counted
 from ..data.descriptions import read_descriptions
 from ..data.labels import same_label
 from ..data.sources import describe, read_training_rows
@@ -103,6 +104,8 @@ def added(
             print(describe({"train": rows[view]}), file=sys.stderr)
             data = rows[view].encode(encoder)
             say(add_images(model, view, with_images, data).summary)
+            counted_ids = (one.images.ids for one in model.adapter.labellings(view).values())
+            warn_of_counted(rows[view].dropped, data.ids, counted_ids)
             note_column(model, view, rows[view].columns)
             if model.adapter.label_threshold is None:
                 fit_label_threshold(model, data)
@@ -112,7 +115,8 @@ def added(
             say(f"Added {len(model.labels(view)) - before} of the {len(by_name)} names as new classes.")
         if pool_images is not None:
             check_can_pool(model.adapter, view)
-            say(set_pool(model, view, encode_pool(encoder, pool_images)[1]))
+            dropped = rows[view].dropped if rows else frozenset()
+            say(set_pool(model, view, encode_pool(encoder, pool_images, dropped=dropped)[1]))
         model.head_for(scoring=Scoring(view=view))  # names that cannot be told apart are refused now, not in use
     return model.snapshot()
 

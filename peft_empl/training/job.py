@@ -22,6 +22,7 @@ from ..adapter.opening import as_adapter, load_base_of
 from ..adapter.pooling import set_pool
 from ..backbones.loading import DEFAULT_MODEL, load_base_model
 from ..classifier.classifier import PromptClassifier, model_and_encoder, of_loaded
+from ..data.decisions import warn_of_counted
 from ..data.descriptions import read_descriptions
 from ..data.images import UnreadableImageError
 from ..data.sources import TrainingData, read_training_data
@@ -98,7 +99,8 @@ class Job:
         for view, data in self.data.items():
             self._train(view, data, checkpoint)
         for view in self.data if self.pool_images is not None else ():
-            pool = encode_pool(self.encoder, self.pool_images or [], self.is_first_process)[1]
+            dropped = self.data[view].train.dropped
+            pool = encode_pool(self.encoder, self.pool_images or [], self.is_first_process, dropped)[1]
             self.say(set_pool(self.adapted, view, pool))
 
     def _train(self, view: str, data: TrainingData, checkpoint: str | None) -> None:
@@ -132,6 +134,9 @@ class Job:
             raise
         if trainer.counted and self.start:
             self.say(trainer.counted.summary)
+            assert trainer.train_features is not None
+            counted_ids = (one.images.ids for one in self.adapted.adapter.labellings(view).values())
+            warn_of_counted(data.train.dropped, trainer.train_features.ids, counted_ids)
 
     def measure(self) -> list[Outcome]:
         """On the test rows, else by leaving training images out. Figures on seen images never go on the card."""
