@@ -36,6 +36,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_findings(findings: dict[str, Any]) -> None:
+    from ..review.findings import DOUBTFUL
+
     if "f1" in findings:
         print_figures(findings, f"estimate, {findings['images']} images left out in turn")
         print()
@@ -44,7 +46,7 @@ def _print_findings(findings: dict[str, Any]) -> None:
         print("There is no estimate of accuracy: it needs two unlike images in a class.")
     else:
         _print_trust(findings)
-    suspects = [one for one in findings["suspects"] if one["doubt"] > 0.5]
+    suspects = [one for one in findings["suspects"] if one["doubt"] > DOUBTFUL]
     _section(
         ["doubtful label", "label", "suggested", "doubt"],
         [[one["image"], one["label"], one["suggested"], percent(one["doubt"])] for one in suspects],

@@ -9,15 +9,16 @@ from ..adapter.adding import match_descriptions
 from ..adapter.opening import open_model
 from ..backbones.loading import DEFAULT_MODEL
 from ..data.descriptions import read_descriptions
-from ..data.images import path_of
-from ..data.sources import describe, read_training_rows
-from ..data.splits import ReadOptions
+from ..data.images import ImageSource, path_of
+from ..data.sources import describe, training_rows
+from ..data.splits import ReadOptions, load_splits
 from ..data.unlabelled import encode_pool, read_pool
+from ..messages import some
 from ..outputs import page_output
-from .findings import find_duplicates, label_next, learned, rank_suspects, trust
+from .commands import next_commands
+from .findings import Findings, examine
 from .page import write_page
-
-LEAST_TO_LABEL_NEXT = 20
+from .table import Table
 
 
 def check(
@@ -52,43 +53,50 @@ def check(
     Returns:
         What `peft-empl check --json` prints.
     """
-    columns = [label_column] if label_column is None or isinstance(label_column, str) else list(label_column)
+    columns = [label_column] if isinstance(label_column, str) else list(label_column or [])
+    if len(set(columns)) < len(columns):
+        raise ValueError(f"A label column is named twice: {some(columns)}.")
     if report is not None:
         if not os.fspath(report).lower().endswith((".html", ".htm")):
             raise ValueError(f"`report` is written as a page, so {os.fspath(report)!r} must end in .html.")
         page_output(report).check()
-    every = [
-        read_training_rows(dataset, ReadOptions(one, **reading), classes).without_empty_classes() for one in columns
-    ]
+    options = [ReadOptions(column, **reading) for column in columns] or [ReadOptions(**reading)]
+    splits = load_splits(dataset, options[0])
+    every = [training_rows(splits, one, classes).without_empty_classes() for one in options]
     if any(len(rows.classes) < 2 - rows.multi_label for rows in every):
         raise ValueError("`check` needs two classes or more.")
-    if report is not None and (len(every) > 1 or every[0].multi_label):
-        raise ValueError("The page takes one column with one label an image.")
+    if report is not None and every[0].holds_features:
+        raise ValueError("The page shows images, and this dataset has only their features.")
     texts = match_descriptions(read_descriptions(descriptions or {}), [name for rows in every for name in rows.classes])
-    pool_images = [] if unlabelled is None else read_pool(unlabelled)
+    pile = None if unlabelled is None else read_pool(unlabelled)
     base, encoder = open_model(model or DEFAULT_MODEL, device, dtype, backend=backend, is_base_model=True)
     names = [base.class_names(rows.classes, texts) for rows in every]  # a bad name stops us before encoding
 
-    found = {}
-    for column, rows, own_names in zip(columns, every, names, strict=True):
+    encoded = []
+    for rows in every:
         print(describe({"train": rows}), file=sys.stderr)
-        data = rows.encode(encoder)
-        trained = learned(base, own_names, data)
-        suspects, duplicates = rank_suspects(base, own_names, data), find_duplicates(trained, data)
-        findings = found[column] = {
-            **trust(trained, data),
-            "suspects": [
-                {"image": rows.name_of(one.row), "label": one.label, "suggested": one.suggested, "doubt": one.doubt}
-                for one in suspects
-            ],
-            "duplicates": [[rows.name_of(row) for row in group] for group in duplicates],
-        }
-        picks = []
-        if pool_images:
-            pool_images, pool = encode_pool(encoder, pool_images)
-            picked = label_next(trained, data, pool, max(len(rows.classes), LEAST_TO_LABEL_NEXT))
-            findings["label_next"] = [path_of(pool_images[row]) or f"unlabelled image {row}" for row, _ in picked]
-            picks = [(pool_images[row], guess) for row, guess in picked]
-        if report is not None:
-            write_page(report, findings, rows, data.ids, [one.row for one in suspects], duplicates, picks)
-    return findings if len(found) == 1 else {"views": found}
+        encoded.append(rows.encode(encoder))
+    pile, pool = ([], None) if pile is None else encode_pool(encoder, pile, dropped=every[0].dropped)
+    found = [examine(base, *view, pool) for view in zip(names, every, encoded, strict=True)]
+    if report is not None:
+        table = Table(splits, options, found)
+        paths = {"model": model, "descriptions": descriptions, "unlabelled": unlabelled}
+        words = {"classes": classes, "device": device, "dtype": dtype, "backend": backend}
+        write_page(report, table, found, pile, pool, next_commands(table, dataset, options[0], report, paths, words))
+    results = [_as_json(findings, None if pool is None else pile) for findings in found]
+    return results[0] if len(results) == 1 else {"views": dict(zip(columns, results, strict=True))}
+
+
+def _as_json(findings: Findings, pile: Sequence[ImageSource] | None) -> dict[str, Any]:
+    name_of = findings.rows.name_of
+    result = {
+        **findings.figures,
+        "suspects": [
+            {"image": name_of(one.row), "label": one.label, "suggested": one.suggested, "doubt": one.doubt}
+            for one in findings.suspects
+        ],
+        "duplicates": [list(map(name_of, group)) for group in findings.duplicates],
+    }
+    if pile is not None:
+        result["label_next"] = [path_of(pile[row]) or f"unlabelled image {row}" for row, _ in findings.picks]
+    return result

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from ..adapter.learning import add_images, set_task
 from ..adapter.model import AdaptedModel, Scoring
 from ..backbones.layers import POOLED
 from ..data.features import FeatureSet
+from ..data.labelled import LabelledImages
 from ..evaluation.estimate import LeftOutScores, estimate, left_out_scores
 from ..heads.copies import copy_groups
 from ..heads.picking import pick
@@ -19,11 +22,14 @@ from ..prompts.names import ClassName
 VIEW = "label"
 THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
 CONFUSED_PAIRS = 5
+LEAST_TO_LABEL_NEXT = 20
 #: The ridge for suspects, over the features' variance: firmer than a head's, so that wrong labels cannot vouch for
 #: each other. It comes to about 0.2 on photographs.
 SUSPECT_RIDGE = 0.35
 #: Duplicates are this many times closer than images that are merely left out together.
 DUPLICATE_STRICTNESS = 2.5
+#: Above this doubt, a label is more likely wrong than right.
+DOUBTFUL = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,30 @@ class Suspect:
     suggested: str
     #: The probability that the data is wrong here.
     doubt: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Of one column of labels, without what a review has settled. Row numbers are those of `rows` and `data`."""
+
+    rows: LabelledImages
+    data: FeatureSet
+    figures: dict[str, Any]
+    suspects: list[Suspect]
+    duplicates: list[list[int]]
+    #: Rows of the pool, each with its likeliest labels.
+    picks: list[tuple[int, list[str]]]
+
+
+def examine(
+    base: AdaptedModel, names: Sequence[ClassName], rows: LabelledImages, data: FeatureSet, pool: FeatureSet | None
+) -> Findings:
+    model = learned(base, names, data)
+    suspects = [one for one in rank_suspects(base, names, data) if not rows.is_confirmed(one.row)]
+    # A new copy opens its group again.
+    duplicates = [group for group in find_duplicates(model, data) if not all(map(rows.is_kept_duplicate, group))]
+    picks = label_next(model, data, pool, max(len(data.classes), LEAST_TO_LABEL_NEXT)) if pool else []
+    return Findings(rows, data, trust(model, data), suspects, duplicates, picks)
 
 
 def learned(
@@ -104,7 +134,7 @@ def rank_suspects(base: AdaptedModel, names: Sequence[ClassName], data: FeatureS
 def _doubtful_tags(data: FeatureSet, log_odds: Tensor) -> list[Suspect]:
     """All that are more likely wrong than right, and at least as many as there are images."""
     doubts, places = log_odds.where(~data.labels, -log_odds).sigmoid().flatten().sort(descending=True, stable=True)
-    count = max(int((doubts > 0.5).sum()), len(data))
+    count = max(int((doubts > DOUBTFUL).sum()), len(data))
     cells = (divmod(place, len(data.classes)) for place in places[:count].tolist())
     return [
         Suspect(row, data.classes[tag], "remove" if data.labels[row, tag] else "add", doubt)
@@ -120,8 +150,8 @@ def find_duplicates(model: AdaptedModel, data: FeatureSet) -> list[list[int]]:
     return sorted((rows for rows in groups.values() if len(rows) > 1), key=lambda rows: -len(labels[rows].unique()))
 
 
-def label_next(model: AdaptedModel, data: FeatureSet, pool: FeatureSet, count: int) -> list[tuple[int, int]]:
-    """Rows of the pool, each with its likeliest class, for a model that has learned the labelled images."""
+def label_next(model: AdaptedModel, data: FeatureSet, pool: FeatureSet, count: int) -> list[tuple[int, list[str]]]:
+    """Rows of the pool, each with its likeliest class or its likely tags. The model has learned `data`."""
     if not len(rows := (~torch.isin(pool.ids, data.ids)).nonzero()[:, 0]):
         return []
     pool, head = (
@@ -134,7 +164,8 @@ def label_next(model: AdaptedModel, data: FeatureSet, pool: FeatureSet, count: i
     choices = torch.cat([closest, 1 - closest], 1) if data.multi_label else probabilities
     labelled = _scaled(model, data)
     picked = pick(_scaled(model, pool)[:, : labelled.shape[1]], labelled, choices, count)
-    return [(int(rows[row]), int(probabilities[row].argmax())) for row in picked]
+    likely = probabilities > 0.5 if data.multi_label else one_hot(probabilities.argmax(1), len(data.classes))
+    return [(int(rows[row]), list(compress(data.classes, likely[row].tolist()))) for row in picked]
 
 
 def _scaled(model: AdaptedModel, data: FeatureSet) -> Tensor:

@@ -1,91 +1,123 @@
 """The review page of `check`: one HTML file that needs no server and no network."""
 
-import base64
-import io
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 import jinja2
-from torch import Tensor
 
-from ..cache import digest
-from ..data.files import is_unpacked
-from ..data.images import ImageSource, open_image, path_of
-from ..data.labelled import LabelledImages
-from ..messages import as_cell, printable
+from ..data.columns import REVIEW_COLUMN
+from ..data.features import FeatureSet
+from ..data.images import ImageSource, path_of
+from ..messages import printable
 from ..outputs import page_output
+from .findings import DOUBTFUL, Findings
+from .pictures import pictures_of
+from .questions import nearest_examples, questions_of
+from .table import Row, Table
 
-THUMBNAIL = 176
-MAX_SUSPECTS, MAX_DUPLICATES, MAX_CLASSES_IN_MATRIX = 600, 400, 40
-#: Beyond the images whose label is likely wrong, the page shows the next most doubtful, up to this share of all.
-SHOWN_SHARE = 0.15
+MAX_CLASSES_IN_MATRIX = 40
+#: They are inlined in this order, and share one scope.
+SCRIPTS = ("choices.js", "saving.js", "cards.js", "panel.js", "page.js")
 
 
 def write_page(
     path: str | os.PathLike[str],
-    findings: dict[str, Any],
-    rows: LabelledImages,
-    ids: Tensor,
-    suspect_rows: Sequence[int],
-    duplicates: Sequence[Sequence[int]],
-    picks: Sequence[tuple[ImageSource, int]],
+    table: Table,
+    found: Sequence[Findings],
+    pile: Sequence[ImageSource],
+    pool: FeatureSet | None,
+    commands: Mapping[str, str],
 ) -> None:
-    """`picks` are the images to label next, each with its likeliest class."""
-    images, suspects = [*rows.images, *(image for image, _ in picks)], findings["suspects"]
-    count = max(sum(one["doubt"] > 0.5 for one in suspects), round(SHOWN_SHARE * len(rows)))
-    shown_suspects = [
-        {"row": row, "suggested": rows.classes.index(one["suggested"]), "doubt": round(one["doubt"], 2)}
-        for row, one in zip(suspect_rows[: min(count, MAX_SUSPECTS)], suspects, strict=False)
+    """`pool` holds the features of `pile`."""
+    # All of the pile is listed: a choice about an image must not be lost when it is no longer among the picks.
+    pile_rows = table.add_pile(pile, pool.ids.tolist() if pool else [])
+    questions = [questions_of(findings, pile_rows) for findings in found]
+    suspects = [
+        {"row": row, "view": view}
+        for view, own in enumerate(questions)
+        for row, question in own.items()
+        if question.get("doubt", 0) > DOUBTFUL
     ]
-    groups, room = [], MAX_DUPLICATES
-    for group in duplicates:
-        if room > 1:
-            groups.append(list(group[:room]))
-            room -= len(groups[-1])
-    next_up = [{"row": len(rows) + place, "suggested": guess} for place, (_, guess) in enumerate(picks)]
-    shown = sorted({one["row"] for one in (*shown_suspects, *next_up)} | {row for group in groups for row in group})
-    with ThreadPoolExecutor() as pool:
-        thumbnails = dict(zip(shown, pool.map(_thumbnail, [images[row] for row in shown]), strict=True))
+    suspects.sort(key=lambda one: -questions[one["view"]][one["row"]]["doubt"])
+    picks = [{"row": pile_rows[row], "view": view} for view, one in enumerate(found) for row, _ in one.picks]
+    picks = [one for one in picks if table.rows[one["row"]].labels[one["view"]] is None]  # `classes` may hide a label
+    duplicates = _duplicates(found)
+    asked = [*(one["row"] for one in (*suspects, *picks)), *(row for group in duplicates for row in group)]
+    pictures = pictures_of(table.rows, asked)
 
-    paths = [_lasting_path(image) for image in images]
-    names = [*map(rows.name_of, range(len(rows))), *findings.get("label_next", [])]
     data = {
-        # Choices are kept for these very images, names and labels.
-        "key": digest([ids, rows.labels, *names, *rows.classes]),
-        "classes": [{"name": printable(name), "cell": as_cell(name)} for name in rows.classes],
-        "labels": rows.labels.tolist(),
-        "paths": paths if all(paths) else None,
-        "shown": {row: {"name": printable(names[row]), "thumbnail": thumbnails[row]} for row in shown},
-        "suspects": shown_suspects,
-        "duplicates": groups,
-        "next": next_up,
+        "canBeSaved": table.can_be_saved,
+        "columns": {
+            "image": table.image_column,
+            "others": table.other_columns,
+            "split": table.split_column,
+            "review": REVIEW_COLUMN,
+        },
+        "views": [
+            {
+                "column": column,
+                "hasTags": findings.data.multi_label,
+                "classes": findings.data.classes,
+                "questions": own,
+                "examples": nearest_examples(findings, own, pool, pile_rows, pictures.keys()),
+            }
+            for column, findings, own in zip(table.label_columns, found, questions, strict=True)
+        ],
+        "rows": [_row(row, place, table) for place, row in enumerate(table.rows)],
+        "pictures": pictures,
+        "suspects": suspects,
+        "duplicates": duplicates,
+        "picks": picks,
+        "commands": commands,
     }
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"text": printable, "percent": lambda share: "-" if share is None else f"{share:.0%}"}
-    template = environment.from_string(files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8"))
-    page = template.render(
-        findings=findings,
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    page = environment.from_string(_read("page.html.jinja")).render(
         data=data,
-        classes=rows.classes,
-        has_matrix=len(rows.classes) <= MAX_CLASSES_IN_MATRIX,
-        hidden_suspects=max(count - MAX_SUSPECTS, 0),
-        hidden_duplicates=sum(map(len, duplicates)) - sum(map(len, groups)),
+        figures=[findings.figures for findings in found],
+        labelled=len({place for findings in found for place in findings.rows.positions.tolist()}),
+        max_classes_in_matrix=MAX_CLASSES_IN_MATRIX,
+        style=_read("page.css"),
+        script="\n".join(map(_read, SCRIPTS)),
     )
     page_output(path).write(page.encode())
 
 
-def _thumbnail(source: ImageSource) -> str:
-    image, buffer = open_image(source).copy(), io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(buffer, "JPEG", quality=80)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+def _duplicates(found: Sequence[Findings]) -> list[list[int]]:
+    """Columns find much the same groups; one that lies within an earlier one is left out."""
+    groups, group_of = list[list[int]](), dict[int, int]()
+    for findings in found:
+        for rows in findings.duplicates:
+            group = findings.rows.positions[rows].tolist()
+            if group[0] not in group_of or len({group_of.get(place) for place in group}) > 1:
+                group_of |= dict.fromkeys(group, len(groups))
+                groups.append(group)
+    return groups
 
 
-def _lasting_path(image: ImageSource) -> str | None:
-    """None for an image inside a table or an archive."""
-    path = None if isinstance(image, dict) and image.get("bytes") else path_of(image)
-    return os.path.abspath(path) if path and os.path.isfile(path) and not is_unpacked(Path(path)) else None
+def _row(row: Row, place: int, table: Table) -> dict[str, Any]:
+    """Without what is empty or false, since a pile may have 100,000 rows."""
+    decision, path = row.decision, row.path
+    # Those of columns that this run does not check go back into the table as they came.
+    confirmed = decision.confirmed - {""} | set(filter(decision.confirms, table.label_columns))
+    image_id = row.id or decision.image_id
+    fields = {
+        "id": image_id and f"{image_id:015x}",
+        "path": path,
+        "name": not path and (path_of(row.image) or f"row {place}"),
+        "labels": row.labels,
+        "split": row.split != "train" and row.split,
+        "cells": row.cells and [row.cells.get(name, "") for name in table.other_columns],
+        "dropped": decision.is_dropped,
+        "kept": decision.is_kept_duplicate,
+        "confirmed": sorted(confirmed),
+        "isFromPile": row.is_from_pile,
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
