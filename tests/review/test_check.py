@@ -1,8 +1,10 @@
 """What `check` finds."""
 
+import shutil
+
 import pytest
 import torch
-from tiny import picture, rows
+from tiny import picture, rows, write_folder
 
 from peft_empl import check
 from peft_empl.evaluation.intervals import jackknife, wilson
@@ -44,3 +46,11 @@ def test_intervals_against_known_values():
     values = torch.rand(4000, generator=torch.Generator().manual_seed(0)).numpy()
     figure = jackknife(lambda rows: {"mean": values[rows].mean()}, ["mean"], 4000)["mean"]
     assert figure.high - figure.value == pytest.approx(2.26 * (1 / 12 / 4000) ** 0.5, rel=0.5)
+
+
+def test_a_class_of_nothing_but_copies_is_reported(clip, tmp_path):
+    write_folder(tmp_path, ["cat", "owl"])
+    shutil.copytree(tmp_path / "cat", tmp_path / "lynx")
+    with pytest.warns(UserWarning, match="4 images again under another label"):
+        found = check(tmp_path, model=clip.folder)
+    assert [f"{tmp_path}/cat/0.png", f"{tmp_path}/lynx/0.png"] in found["duplicates"]
