@@ -82,7 +82,8 @@ class Table:
         image_column = image_column_of(rows, options[0].image_column if len(rows.column_names) > 1 else None)
         used, labels = {image_column, review_column_of(rows)}, []
         for one, are_tags, classes in zip(options, self.are_tags, self._classes, strict=True):
-            columns, named = _labels_of(rows, image_column, replace(one, as_tags=are_tags and split != "train"))
+            reading = replace(one, as_tags=are_tags and split != "train")
+            columns, named = _labels_of(rows, image_column, reading, must_have=split == "train")
             used.update(columns)
             labels.append(_spelled_as(classes, named))
         own = (self.image_column, *self.label_columns)
@@ -104,13 +105,15 @@ class Table:
         ]
 
 
-def _labels_of(rows: Dataset, image_column: str, options: ReadOptions) -> tuple[list[str], Named]:
+def _labels_of(rows: Dataset, image_column: str, options: ReadOptions, must_have: bool) -> tuple[list[str], Named]:
     """The columns that were read, and each row's names."""
     try:
         with warnings.catch_warnings(action="ignore"):  # they were given when the rows were read
             labels = read_labels(rows, image_column, options)
-    except ValueError:  # many sets withhold their test labels
-        return [], [None] * len(rows)
+    except ValueError:
+        if must_have:
+            raise
+        return [], [None] * len(rows)  # many sets withhold their test labels
     return labels.columns, labels.named
 
 
