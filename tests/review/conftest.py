@@ -26,8 +26,7 @@ def messy(tmp_path, odd_name):
     return data
 
 
-# It ends with the package: while Playwright runs, no other test of the process could start an event loop.
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
