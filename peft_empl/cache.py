@@ -16,7 +16,7 @@ from torch import Tensor
 from .writing import DRAFT, replacing
 
 CHECKSUM_BYTES = 8
-SECTIONS = ("images", "texts", "spectra", "towers", "responses", "outputs")
+SECTIONS = ("images", "texts", "spectra", "towers", "responses", "outputs", "piles")
 # PEFT_EMPL_CACHE may name a folder that has the user's own `images/`, so a file is ours only by its whole path.
 _KEY = "[0-9a-f]{32}"
 _OUR_PATHS = re.compile(
@@ -59,12 +59,12 @@ def _entries() -> Iterator[Path]:
             yield path
 
 
-def _values_in(entry: Path) -> bytes | None:
+def _values_in(entry: Path) -> memoryview | None:
     try:
         content = entry.read_bytes()
     except OSError:
         return None
-    checksum, values = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
+    checksum, values = content[:CHECKSUM_BYTES], memoryview(content)[CHECKSUM_BYTES:]
     return values if checksum == xxhash.xxh3_64_digest(values) else None
 
 

@@ -1,5 +1,6 @@
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +17,12 @@ from ..backbones.identity import revision_stamp
 from ..backbones.loading import load_base_model
 from ..data.features import ImageEncoder
 from ..data.images import is_one_image
+from ..data.pile import list_pile
+from ..heads.filter import answering
 from ..numerics import unit
 from ..tuner.live import attach
 from .answers import answers_of
+from .search import Match, Query, search_pile
 
 #: A path, a folder, a PIL image, a file's bytes, an open file, an array or tensor of pixels, or any iterable of those.
 Images = Any
@@ -121,6 +125,8 @@ class PromptClassifier:
     ) -> Any:
         """The class of one image, or a list for many. A multi-label adapter gives each image a list of tags.
 
+        One class alone is a filter, whose answer is that class or None.
+
         Args:
             images: A path, a folder, a PIL image, a file's bytes, an open file, pixels, or any iterable of those.
             classes: Any names to choose among, or a mapping from each label to the text or texts that the model
@@ -131,7 +137,10 @@ class PromptClassifier:
             view: Of a product: choose among this view's classes alone.
         """
         model = self._adapted
-        head, key = model.head_for(classes, Scoring(prompt_only, samples, view)), model.adapter.task.answer_key
+        head, key = (
+            answering(model.head_for(classes, Scoring(prompt_only, samples, view))),
+            model.adapter.task.answer_key,
+        )
         batches = (answers_of(model, head, features, allow_none, top_k=1) for features in self._encoder.encode(images))
         answers = [answer[key] for batch in batches for answer in batch]
         return answers[0] if is_one_image(images) else answers
@@ -156,6 +165,35 @@ class PromptClassifier:
         """
         probabilities = self._probabilities(images, classes, Scoring(prompt_only, samples, view))[1]
         return probabilities[0] if is_one_image(images) else probabilities
+
+    def search(
+        self,
+        images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        text: str | None = None,
+        *,
+        like: Images = None,
+        unlike: Images = None,
+        top_k: int | None = None,
+    ) -> list[Match]:
+        """Rank a pile: `[{"image": ..., "score": ...}, ...]`, best first. A file that cannot be read gets a warning.
+
+        A score is in standard deviations above the pile's mean.
+
+        Args:
+            images: The pile: a folder or a file, or a list of them.
+            text: What the images should show. The adapter puts its context around it.
+            like: Examples, in any form that `predict` takes.
+            unlike: Counter-examples, likewise.
+            top_k: How many images to list. None: all.
+        """
+        query = Query.of(text, like, unlike, top_k)
+        paths: list[Any] = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise TypeError("A pile is given by its folders or files, so that each match has a name.")
+        matches, errors = search_pile(self._adapted, self._encoder, list_pile(list(map(os.fspath, paths))), query)
+        for error in errors:
+            warnings.warn(str(error), stacklevel=2)
+        return matches
 
     def embed(self, images: Images) -> Tensor:
         """The base model's unit features: (size,) for one image, and (images, size) for many.
@@ -234,7 +272,7 @@ class PromptClassifier:
 
     def _probabilities(self, images: Images, classes: Classes | None, scoring: Scoring) -> tuple[list[str], Tensor]:
         model = self._adapted
-        head = model.head_for(classes, scoring)
+        head = answering(model.head_for(classes, scoring))
         rows = [head.probabilities(model.run(head, features)) for features in self._encoder.encode(images)]
         return head.names, torch.cat(rows) if rows else torch.empty(0, len(head.names))
 
