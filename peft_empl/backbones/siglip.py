@@ -1,12 +1,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.siglip.modeling_siglip import SiglipAttention, SiglipOutput
 
 from .base import Backbone, SpecialTokens
-from .tower import ImageTower, attend_once
+from .tower import ImageTower
 
 # Its config gives a padding token that its tokenizer does not use.
 SIGLIP_2_VOCABULARY = 256_000
@@ -19,12 +18,15 @@ class SiglipTrainingOutput(SiglipOutput):
 
 class SiglipTower(ImageTower):
     def pool(self, tokens: Tensor) -> Tensor:
-        # In bfloat16, torch's own `MultiheadAttention` takes as long here as all the blocks together.
+        """Attention of one fixed query. Its projections commute with the sums, so no token needs a key or a value."""
         head, tokens = self.vision.head, self.vision.post_layernorm(tokens)
         attention = head.attention
-        weights, biases = attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3)
-        query, keys, values = map(F.linear, (head.probe, tokens, tokens), weights, biases)
-        pooled = attention.out_proj(attend_once(query, keys, values, attention.num_heads))[:, 0]
+        to_query, to_key, to_value = attention.in_proj_weight.unflatten(0, (3, attention.num_heads, -1))
+        query_bias, _, value_bias = attention.in_proj_bias.unflatten(0, (3, attention.num_heads, 1, -1))
+        query = (head.probe @ to_query.transpose(1, 2) + query_bias) * attention.head_dim**-0.5
+        weights = (tokens @ (query @ to_key)[:, 0].T).softmax(1)  # the key's bias adds the same to every score
+        attended = (weights.transpose(1, 2) @ tokens).transpose(0, 1) @ to_value.transpose(1, 2) + value_bias
+        pooled = attention.out_proj(attended.transpose(0, 1).flatten(1))
         return pooled + head.mlp(head.layernorm(pooled))
 
 
