@@ -21,7 +21,7 @@ SECTIONS = ("images", "texts", "spectra", "towers", "responses", "outputs")
 _KEY = "[0-9a-f]{32}"
 _OUR_PATHS = re.compile(
     rf"(images/{_KEY}|(?!images/)\w+)/(?P<start>[0-9a-f]{{2}})/((?=(?P=start)){_KEY}|\.{_KEY}|{DRAFT.pattern})"
-    rf"|towers/({_KEY}|tmp\w{{8}}/{_KEY}|{DRAFT.pattern})/tower\.(xml|bin)"
+    rf"|towers/({_KEY}|tmp\w{{8}}/{_KEY}|{DRAFT.pattern})/tower\.(xml|bin|onnx|onnx\.data)"
 )
 
 _reported: set[Path] = set()
