@@ -1,30 +1,24 @@
-"""The ways to run the image tower. Only the model's own forward pass in float32 is exact."""
+"""The ways to run the image tower, and the choice among them. Only those in float32 are exact."""
 
-import os
-import shutil
-import sys
 import threading
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from importlib import import_module
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..cache import cache_root, digest, warn_of_no_cache
-from ..writing import drafting
+from . import int8
 from .base import Backbone
-from .fused import fuse, fuses_bfloat16
-from .identity import fingerprint, revision_stamp
+from .extras import import_extra
+from .fused import fuse, fuses_bfloat16, speed_up_gelu
+from .identity import revision_stamp
+from .runtimes import Run, float_tower, int8_tower
 
 BACKENDS = ("torch", "openvino")
 # Below this width, converting the weights costs more than the faster products save.
 MIN_WIDTH_FOR_BFLOAT16 = 256
 
-#: From a batch of pixels to raw features.
-Run = Callable[[Tensor], Tensor]
+# Torch's exporters keep their state in globals, and a server's threads should not each convert the tower.
+_converting = threading.Lock()
 
 
 def has_bfloat16_units(device: torch.device) -> bool:
@@ -35,22 +29,34 @@ def has_bfloat16_units(device: torch.device) -> bool:
 
 
 def bfloat16_pays(backbone: Backbone) -> bool:
+    return _is_wide_float32(backbone) and has_bfloat16_units(backbone.device)
+
+
+def _is_wide_float32(backbone: Backbone) -> bool:
     weight = backbone.token_embedding.weight
-    return (
-        weight.dtype == torch.float32
-        and weight.shape[1] >= MIN_WIDTH_FOR_BFLOAT16
-        and has_bfloat16_units(weight.device)
-    )
+    return weight.dtype == torch.float32 and weight.shape[1] >= MIN_WIDTH_FOR_BFLOAT16
 
 
-def import_extra(module: str, extra: str) -> Any:
-    """An optional dependency, with its telemetry off."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # OpenVINO and NNCF then use a stub
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise ValueError(f"This needs {module}: run `pip install 'peft-empl[{extra}]'`.") from error
+def has_int8_units() -> bool:
+    units = torch.cpu.get_capabilities()
+    return any(units.get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
+
+
+def int8_pays(device: torch.device) -> bool:
+    """AVX2 alone already multiplies twice as fast in int8."""
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx2"))
+
+
+def is_int8(dtype: Any) -> bool:
+    return dtype in ("int8", torch.int8)
+
+
+def check_int8_device(device: torch.device) -> None:
+    if device.type != "cpu":
+        raise ValueError(
+            "Int8 runs on the CPU only, as its runtimes use the CPU's integer units. "
+            f"Leave out `--dtype int8` to use {device.type!r}, or pass `--device cpu`."
+        )
 
 
 class Engine:
@@ -62,67 +68,60 @@ class Engine:
 
     @property
     def name(self) -> str:
-        return f"{self.backend} {self.dtype}"
+        return f"{self.backend} {self.dtype}" + f" {int8.VERSION}" * is_int8(self.dtype)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether its features are the stock float32 model's, up to the last digits that a batch's size moves too."""
+        return (self.backend, self.dtype) == ("torch", torch.float32)
 
     def runner(self, backbone: Backbone, blocks: Sequence[int]) -> Run:
         stamp = (revision_stamp(backbone.vision_modules()), tuple(blocks))
-        if self._made is None or self._made[0] != stamp:
-            with torch.inference_mode(False), torch.no_grad():
-                run = (self._in_torch if self.backend == "torch" else self._in_openvino)(backbone, blocks)
-            self._made = (stamp, run)
-        return self._made[1]
+        with _converting:
+            if self._made is None or self._made[0] != stamp:
+                with torch.inference_mode(False), torch.no_grad():
+                    self._made = (stamp, self._make(backbone, blocks))
+            return self._made[1]
 
-    def _in_torch(self, backbone: Backbone, blocks: Sequence[int]) -> Run:
+    def _make(self, backbone: Backbone, blocks: Sequence[int]) -> Run:
+        if is_int8(self.dtype):
+            check_int8_device(backbone.device)  # the model may have been moved
+            return int8_tower(backbone, blocks, self.backend)
+        if self.backend == "openvino":
+            return float_tower(backbone, blocks, self.dtype)
         tower, device = backbone.tower(blocks).converted(self.dtype), backbone.device
+        layers, activation = tower.vision.encoder.layers, tower.vision.config.hidden_act
         if self.dtype == torch.bfloat16 and device.type == "cpu" and has_bfloat16_units(device) and fuses_bfloat16():
-            fuse(tower.vision.encoder.layers, tower.vision.config.hidden_act)
+            fuse(layers, activation)
+        elif self.dtype == torch.float32 and device.type == "cpu":
+            speed_up_gelu(layers, activation)
         return tower
-
-    def _in_openvino(self, backbone: Backbone, blocks: Sequence[int]) -> Run:
-        openvino = import_extra("openvino", "openvino")
-        options = {
-            "INFERENCE_PRECISION_HINT": "f32" if self.dtype == torch.float32 else "bf16",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        }
-        compiled = openvino.Core().compile_model(_graph(openvino, backbone, blocks), "CPU", options)
-        turn = threading.Lock()
-
-        def run(pixels: Tensor) -> Tensor:
-            with turn:  # a server's threads share one request
-                return torch.from_numpy(compiled(pixels.numpy())[0])
-
-        return run
 
 
 def choose_engine(backbone: Backbone, dtype: Any, backend: str | None) -> Engine | None:
-    """For a model that was loaded in `dtype`. None is its own forward pass; no `dtype` is the fastest safe one."""
+    """For a model that was loaded for `dtype`. None is its own forward pass; no `dtype` is the fastest safe one."""
     if backend not in (None, *BACKENDS):
         raise ValueError(f"There is no backend {backend!r}; choose from {', '.join(BACKENDS)}.")
+    if is_int8(dtype):
+        return _int8_engine(backend)
     precision = torch.bfloat16 if dtype is None and bfloat16_pays(backbone) else backbone.model.dtype
     if backend != "openvino":
-        return None if precision in (torch.float32, torch.float64) else Engine("torch", precision)
+        is_own = precision in (torch.float32, torch.float64) and not (dtype is None and _float32_copy_pays(backbone))
+        return None if is_own else Engine("torch", precision)
     import_extra("openvino", "openvino")
     if backbone.device.type != "cpu" or precision not in (torch.float32, torch.bfloat16):
-        raise ValueError("The openvino backend runs in float32 or bfloat16, and on the CPU: pass `--device cpu`.")
+        raise ValueError("The openvino backend runs in float32, bfloat16 or int8, and on the CPU: pass `--device cpu`.")
     return Engine("openvino", precision)
 
 
-def _graph(openvino: Any, backbone: Backbone, blocks: Sequence[int]) -> Any:
-    """The tower in OpenVINO's form. Converting takes a while, so it is kept in the cache."""
-    key = digest([openvino.__version__, fingerprint(backbone.vision_modules()), str(tuple(blocks))])
-    folder = cache_root() / "towers" / key
-    with suppress(RuntimeError):  # missing or cut short
-        return openvino.Core().read_model(folder / "tower.xml")
+def _float32_copy_pays(backbone: Backbone) -> bool:
+    return _is_wide_float32(backbone) and backbone.device.type == "cpu"
 
-    side = backbone.model.config.vision_config.image_size
-    tower, example = backbone.tower(blocks).converted(torch.float32), torch.zeros(2, 3, side, side)
-    with warnings.catch_warnings(action="ignore"):  # the tracer's
-        graph = openvino.convert_model(tower, example_input=example, input=[[-1, 3, side, side]])
-    try:
-        with drafting(folder) as draft:
-            openvino.save_model(graph, draft / "tower.xml", compress_to_fp16=False)
-            shutil.rmtree(folder, ignore_errors=True)
-            draft.rename(folder)
-    except (OSError, RuntimeError) as error:
-        warn_of_no_cache(error)
-    return graph
+
+def _int8_engine(backend: str | None) -> Engine:
+    """OpenVINO is the faster with int8 units. Without them it gains nothing over float32, and ONNX Runtime does."""
+    if backend == "torch":
+        raise ValueError("Int8 runs in OpenVINO or ONNX Runtime, not in torch: leave out `--backend`.")
+    runtime = backend or ("openvino" if has_int8_units() else "onnxruntime")
+    import_extra(runtime, "int8")
+    return Engine(runtime, torch.int8)

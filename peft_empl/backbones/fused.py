@@ -1,5 +1,6 @@
-"""Linear layers on the oneDNN operators that `torch.compile` would choose, without its compiler or its wait."""
+"""Faster forms of a block's layers on a CPU, as `torch.compile` would give, without its compiler or its wait."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 
 class PackedLinear(nn.Module):
-    """Its weight is laid out once and not on every call, and its bias and GELU cost no pass of their own."""
+    """On oneDNN. Its weight is laid out once, not on every call, and its bias and GELU cost no pass of their own."""
 
     def __init__(self, linear: nn.Linear, gelu: bool) -> None:
         super().__init__()
@@ -17,6 +18,23 @@ class PackedLinear(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(tokens, self.packed, self.bias, *self.activation)
+
+
+class SigmoidGelu(nn.Module):
+    """GELU's tanh form, by (1 + tanh z) / 2 = sigmoid 2z: torch's sigmoid is much the faster. It works in place."""
+
+    SLOPE = 2 * math.sqrt(2 / math.pi)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        for tokens in batch:  # one image's stay in the CPU's cache
+            tokens *= tokens.square().mul_(0.044715 * self.SLOPE).add_(self.SLOPE).mul_(tokens).sigmoid_()
+        return batch
+
+
+def speed_up_gelu(blocks: Iterable[Any], activation: str) -> None:
+    """In place, for float32, where oneDNN's layers are slower than torch's own."""
+    for block in blocks if activation == "gelu_pytorch_tanh" else ():
+        block.mlp.activation_fn = SigmoidGelu()
 
 
 def fuses_bfloat16() -> bool:

@@ -11,6 +11,7 @@ from accelerate.utils import patch_environment
 from transformers import AutoConfig, AutoModel, AutoProcessor, AutoTokenizer
 
 from . import TokenIds, family_of
+from .engines import check_int8_device, is_int8
 from .hub import COMMIT_ATTRIBUTE, cached_commit, source_options, split_revision
 from .hub import commit_of as commit_of
 
@@ -30,6 +31,9 @@ def load_base_model(
     `name` is a folder, a Hub id or `ID@REVISION`. Without `text_layers`, encoding a text raises `NoTextTowerError`.
     """
     device = pick_device(device)
+    if is_int8(dtype):  # only an engine's copy of the image tower is quantised
+        check_int8_device(device)
+        dtype = torch.float32
     with _opening(name, revision) as (name, source):
         with _named_in_errors(name, source):
             config = AutoConfig.from_pretrained(name, **source)

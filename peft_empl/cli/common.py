@@ -10,7 +10,7 @@ from typing import Any
 
 from ..messages import printable, some
 
-DTYPES = ["float32", "bfloat16", "float16"]
+DTYPES = ["float32", "bfloat16", "float16", "int8"]
 READING_FLAGS = ("image_column", "image_dir", "label_separator", "dataset_config")
 DATA_FLAGS = ("label_column", *READING_FLAGS, "classes")
 METRICS = {"f1": "macro F1", "micro_f1": "micro F1", "map": "mAP", "accuracy": "accuracy"}
@@ -29,7 +29,11 @@ def add_base_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: a GPU if there is one")
-    parser.add_argument("--dtype", choices=DTYPES, help="float32 is exact (default: the fastest that is safe here)")
+    parser.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        help="float32 is exact, and int8 the fastest on a CPU (default: the fastest that is safe here)",
+    )
     parser.add_argument("--backend", choices=["torch", "openvino"], help="what runs the image tower (default: torch)")
 
 

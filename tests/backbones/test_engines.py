@@ -11,6 +11,7 @@ from PIL import Image
 from tiny import CLASSES, ROOT, picture, rows, write_folder
 
 from peft_empl import PromptClassifier, fit
+from peft_empl.adapter.opening import as_adapter, open_model
 from peft_empl.backbones import backbone_of, engines
 from peft_empl.backbones.fused import PackedLinear, fuse
 from peft_empl.cache import cache_size
@@ -58,6 +59,16 @@ def test_the_default_is_bfloat16_for_the_images_alone(trained):
         assert torch.equal(pickle.loads(pickle.dumps(classifier)).embed(IMAGES), classifier.embed(IMAGES))
 
 
+@pytest.mark.usefixtures("empty_cache")
+def test_without_units_the_default_is_exact_and_shares_float32s_cache(base, monkeypatch):
+    monkeypatch.setattr(engines, "has_bfloat16_units", lambda device: False)
+    monkeypatch.setattr(engines, "MIN_WIDTH_FOR_BFLOAT16", 0)
+    fast, stock = (open_model(base.folder, "cpu", dtype)[1] for dtype in (None, "float32"))
+    assert (bool(fast.engine), stock.engine) == (True, None)
+    torch.testing.assert_close(next(fast.encode(IMAGES)), next(stock.encode(IMAGES)))
+    assert fast.cache().folder == stock.cache().folder
+
+
 @pytest.mark.usefixtures("_with_units")
 def test_format_1_stays_in_float32(clip):
     options = {"adapter": ROOT / "tests/fixtures/format-1", "device": "cpu", "base_model": clip.folder}
@@ -68,10 +79,10 @@ def test_format_1_stays_in_float32(clip):
 @pytest.mark.usefixtures("_with_units", "empty_cache")
 def test_training_encodes_fast_too_and_the_paths_share_no_features(clip):
     fast, exact = (
-        fit(rows(), model=clip.folder, max_steps=0, device="cpu", dtype=dtype).saved().images[0].statistics.means
+        as_adapter(fit(rows(), model=clip.folder, max_steps=0, device="cpu", dtype=dtype)).parts[0].images.statistics
         for dtype in (None, "float32")
     )
-    assert 0 < (fast - exact).abs().max() < 0.02
+    assert 0 < (fast.means - exact.means).abs().max() < 0.02
 
 
 @pytest.mark.usefixtures("_with_units")

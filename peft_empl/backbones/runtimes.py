@@ -1,0 +1,103 @@
+"""The image tower outside torch. Converting it takes a while, so each converted tower is kept in the cache."""
+
+import shutil
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cache import cache_root, digest, warn_of_no_cache
+from ..writing import drafting
+from . import int8
+from .base import Backbone
+from .extras import import_extra
+from .graphs import INPUT, write_onnx
+from .identity import fingerprint
+
+# Scaling takes several passes over the activations, which for so few images stay in the CPU's cache.
+INT8_IMAGES_A_THREAD = 2
+
+#: From a batch of pixels to raw features.
+Run = Callable[[Tensor], Tensor]
+
+
+def float_tower(backbone: Backbone, blocks: Sequence[int], dtype: torch.dtype) -> Run:
+    """In OpenVINO."""
+    openvino = import_extra("openvino", "openvino")
+    folder = _folder(backbone, blocks, openvino.__version__)
+    with suppress(RuntimeError):  # missing or cut short
+        return _in_openvino(folder / "tower.xml", dtype)
+
+    side = backbone.model.config.vision_config.image_size
+    tower, example = backbone.tower(blocks).converted(torch.float32), torch.zeros(2, 3, side, side)
+    with warnings.catch_warnings(action="ignore"):  # the tracer's
+        graph = openvino.convert_model(tower, example_input=example, input=[[-1, 3, side, side]])
+    _keep(folder, lambda draft: openvino.save_model(graph, draft / "tower.xml", compress_to_fp16=False))
+    return _in_openvino(graph, dtype)
+
+
+def int8_tower(backbone: Backbone, blocks: Sequence[int], runtime: str) -> Run:
+    """Either runtime reads the same graph."""
+    run = _int8_graph(backbone, blocks, _in_openvino if runtime == "openvino" else _in_onnxruntime)
+    size = INT8_IMAGES_A_THREAD * torch.get_num_threads()
+    return lambda pixels: torch.cat([run(some) for some in pixels.split(size)])
+
+
+def _int8_graph(backbone: Backbone, blocks: Sequence[int], load: Callable[[Path], Run]) -> Run:
+    folder = _folder(backbone, blocks, f"int8 {int8.VERSION}")
+    with suppress(Exception):  # missing or cut short; ONNX Runtime's errors have no narrower base
+        return load(folder / "tower.onnx")
+
+    import_extra("onnxscript", "int8")
+    print("Converting the image tower to int8, once.", file=sys.stderr, flush=True)
+    pixels = int8.sample_pixels(backbone.model.config.vision_config.image_size)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # the cache may be read-only
+        file = Path(scratch, "tower", "tower.onnx")
+        file.parent.mkdir()
+        write_onnx(int8.quantised(backbone.tower(blocks), [pixels]), pixels, ["features"], file)
+        _keep(folder, lambda draft: shutil.copytree(file.parent, draft))
+        return load(file)
+
+
+def _in_openvino(graph: Any, dtype: torch.dtype = torch.float32) -> Run:
+    options = {
+        "INFERENCE_PRECISION_HINT": "f32" if dtype == torch.float32 else "bf16",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+    }
+    compiled, turn = import_extra("openvino", "openvino").Core().compile_model(graph, "CPU", options), threading.Lock()
+
+    def run(pixels: Tensor) -> Tensor:
+        with turn:  # a server's threads share one request
+            return torch.from_numpy(compiled(pixels.numpy())[0])
+
+    return run
+
+
+def _in_onnxruntime(file: Path) -> Run:
+    onnxruntime = import_extra("onnxruntime", "int8")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between batches, decoding needs the cores
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return lambda pixels: torch.from_numpy(session.run(None, {INPUT: pixels.numpy()})[0])
+
+
+def _folder(backbone: Backbone, blocks: Sequence[int], form: str) -> Path:
+    return cache_root() / "towers" / digest([form, fingerprint(backbone.vision_modules()), str(tuple(blocks))])
+
+
+def _keep(folder: Path, write: Callable[[Path], object]) -> None:
+    try:
+        with drafting(folder) as draft:
+            write(draft)
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+    except (OSError, RuntimeError) as error:
+        warn_of_no_cache(error)
