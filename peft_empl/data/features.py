@@ -1,11 +1,13 @@
 """Image features. The vision tower is frozen, so an image is encoded once, ever."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress, islice
+from operator import length_hint
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,11 +15,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..backbones import Backbone
-from ..backbones.engines import Engine
+from ..backbones.engines import Engine, int8_pays, is_int8
 from ..backbones.identity import fingerprint
 from ..backbones.layers import Layers
 from ..cache import TensorCache, digest
 from .images import ImageSource, UnreadableImageError, content_key, each_image, open_image
+from .pace import Pace
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,7 +31,7 @@ MANY_FILES = 32
 
 # Part of the cache key: raise it whenever `open_image` starts to return other pixels.
 DECODING_VERSION = "2"
-# In half precision, a large JPEG is decoded at no less than this many times the model's size. At 1.5 times, the
+# Below float32, a large JPEG is decoded at no less than this many times the model's size. At 1.5 times, the
 # cosine with the exact feature fell to 0.992.
 DECODING_MARGIN = 4
 
@@ -84,6 +87,11 @@ def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield batch
 
 
+def _is_paths(images: Any) -> bool:
+    many = images if isinstance(images, list | tuple) else [images]
+    return all(isinstance(image, str | os.PathLike) for image in many)
+
+
 class ImageEncoder:
     def __init__(
         self, backbone: Backbone, image_processor: Any, layers: Layers | None = None, engine: Engine | None = None
@@ -92,6 +100,7 @@ class ImageEncoder:
         self.backbone, self.engine = backbone, engine
         self.image_processor = image_processor
         self.layers = layers or Layers.of_model(backbone.model.config)
+        self._pace = Pace() if int8_pays(backbone.device) and not (engine and is_int8(engine.dtype)) else None
 
     @property
     def batch_size(self) -> int:
@@ -117,14 +126,16 @@ class ImageEncoder:
 
     def encode(self, images: Any) -> Iterator[Tensor]:
         """Batch after batch of features, of anything that `each_image` takes."""
-        for batch in self.batches(each_image(images)):
+        sources = each_image(images)
+        # Paths are listed first, so that the length of the run is known.
+        for batch in self.batches(list(sources) if _is_paths(images) else sources):
             for error in batch.errors.values():
                 raise error
             yield batch.features
 
     def batches(self, images: Iterable[ImageSource], cache_all: bool = False) -> Iterator[Batch]:
         """An image that cannot be read costs only its own row. Files go through the cache if they are many."""
-        remaining = iter(images)
+        count, remaining = length_hint(images), iter(images)
         first = list(islice(remaining, MANY_FILES))
         cache = self.cache() if cache_all or len(first) == MANY_FILES else None
 
@@ -140,15 +151,32 @@ class ImageEncoder:
         for number, batch in enumerate(self.batches_of(load, chain(first, remaining))):
             results = dict(enumerate(batch, number * self.batch_size))
             loaded = {row: result for row, result in results.items() if isinstance(result, tuple)}
-            pixels = [tensor for _, tensor in loaded.values() if tensor.ndim > 1]
-            features = torch.empty(len(loaded), self.size)
-            encoded = iter(self.encode_pixels(pixels) if pixels else features[:0])
-            for place, (key, tensor) in enumerate(loaded.values()):
-                features[place] = next(encoded) if tensor.ndim > 1 else tensor
-                if cache and key and tensor.ndim > 1:
-                    cache.put(key, features[place])
+            features, seconds = self._features_of(list(loaded.values()), cache)
+            if self._pace:
+                self._pace.note(seconds, len(batch), max(count - (number + 1) * self.batch_size, 0))
             errors = {row: result for row, result in results.items() if not isinstance(result, tuple)}
             yield Batch(list(loaded), [key for key, _ in loaded.values()], features, errors)
+
+    def _features_of(self, loaded: list[tuple[str, Tensor]], cache: TensorCache | None) -> tuple[Tensor, float]:
+        """From each image's key and its feature or pixels, the features and the seconds that the tower took."""
+        features, missing = torch.empty(len(loaded), self.size), dict[str | int, list[int]]()
+        for place, (key, tensor) in enumerate(loaded):
+            # A copy of the image may have been encoded since this one was read.
+            feature = tensor if tensor.ndim == 1 else cache.get(key) if cache and key else None
+            if feature is None:
+                missing.setdefault(key or place, []).append(place)
+            else:
+                features[place] = feature
+        if not missing:
+            return features, 0
+        start = time.perf_counter()
+        encoded = self.encode_pixels([loaded[places[0]][1] for places in missing.values()])
+        seconds = time.perf_counter() - start
+        for (name, places), feature in zip(missing.items(), encoded, strict=True):
+            features[places] = feature
+            if cache and isinstance(name, str):
+                cache.put(name, feature)
+        return features, seconds
 
     def batches_of(self, decode: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[list[Result]]:
         """The results in order. Workers decode the next batch while the caller runs the tower on this one."""
@@ -193,6 +221,6 @@ class ImageEncoder:
             tower,
             str(self.layers.blocks),
             # Engines share no entries, or a result would depend on which had run first.
-            f"{self.engine.name} {DECODING_MARGIN}" if self.engine else "",
+            f"{self.engine.name} {DECODING_MARGIN}" if self.engine and not self.engine.is_stock else "",
         ]
         return TensorCache("images", digest(pieces))

@@ -1,5 +1,7 @@
+import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from tiny import picture
 from peft_empl.backbones import backbone_of
 from peft_empl.data.features import ImageEncoder
 from peft_empl.data.images import UnreadableImageError
+from peft_empl.data.pace import Pace
 
 IMAGES = [picture("cat", seed) for seed in range(20)]
 
@@ -64,8 +67,36 @@ def test_damaged_entries_are_encoded_again(clip, empty_cache):
 def test_an_interrupted_encoding_resumes(clip, tmp_path):
     (tmp_path / "bad.png").write_text("no image")
     with pytest.raises(UnreadableImageError):
-        encode(clip.model(), clip.processor.image_processor, [*IMAGES, tmp_path / "bad.png"])
-    assert encode(clip.model(), clip.processor.image_processor)[1] == len(IMAGES) - 16
+        encode(clip.model(), clip.processor.image_processor, [*IMAGES[:15], tmp_path / "bad.png", *IMAGES[15:]])
+    assert encode(clip.model(), clip.processor.image_processor)[1] == len(IMAGES) - 15
+
+
+@pytest.fixture
+def advice(clip, tmp_path, monkeypatch, recwarn):
+    """How often int8 has been advised after this run, in which a batch through the tower takes 20 seconds."""
+    monkeypatch.setattr(Pace, "has_advised", False)
+    monkeypatch.setattr("peft_empl.data.features.time", SimpleNamespace(perf_counter=itertools.count(0, 20).__next__))
+    for seed in range(160):
+        picture("cat", seed).save(tmp_path / f"{seed}.png")
+
+    def after(files, batches=None, has_avx2=True):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": has_avx2})
+        encoder = ImageEncoder(backbone_of(clip.model()), clip.processor.image_processor)
+        list(itertools.islice(encoder.encode([tmp_path / f"{seed}.png" for seed in range(files)]), batches))
+        return sum("--dtype int8" in str(warning.message) for warning in recwarn)
+
+    return after
+
+
+def test_a_long_run_is_told_of_int8_early_and_once(advice):
+    assert advice(160, batches=2) == 1
+    assert advice(160) == 1
+
+
+def test_int8_is_not_advised_in_vain(advice):
+    assert advice(24) == 0
+    assert advice(160, has_avx2=False) == 0
+    assert advice(160) == 0  # the cache has them
 
 
 def test_runs_may_share_the_cache(clip):
