@@ -18,14 +18,14 @@ from ..adapter.card import LISTED_CLASSES, is_on_hub, template
 from ..adapter.files import commit, name_of, reader_of
 from ..adapter.model import AdaptedModel
 from ..adapter.notes import EXPORT_CARD, Read, card_files
-from ..backbones.engines import import_extra
+from ..backbones.extras import import_extra
+from ..backbones.int8 import quantised
 from ..data.features import ImageEncoder
 from ..data.images import ImageSource, open_image, path_of
 from ..heads.head import ProductHead
 from ..messages import counted
 from ..writing import AnyPath, locked, write_together
-from .graph import MAX_BYTES_IN_ONE_FILE, Graph
-from .int8 import quantise
+from .graph import Graph
 from .replacing import LABELS_FILE, MODEL_FILE, PROCESSOR_FILE, SCRIPT_FILE, VIEWS_FILE, earlier_files, over_earlier
 
 CALIBRATION_IMAGES, COMPARED_IMAGES = 32, 200
@@ -53,7 +53,7 @@ class Export:
         int8_images: Sequence[ImageSource] | None = None,
     ) -> None:
         """The model is in float32."""
-        for module in ("onnxscript", *(["nncf", "onnxruntime"] if int8_images is not None else [])):
+        for module in ("onnxscript", *(["onnxruntime"] if int8_images is not None else [])):
             import_extra(module, "export")
         if model.adapter.settings.prediction_samples:
             raise ValueError("Sampled prediction (`prediction_samples`) runs the text tower, so it cannot be exported.")
@@ -68,10 +68,10 @@ class Export:
         self.views, self.is_int8 = self._views(), int8_images is not None
         self.agreement: Agreement | None = None
 
-        graph = Graph(encoder.backbone.tower(encoder.layers.blocks), self.head, allow_none)
-        if self.is_int8 and sum(weight.nbytes for weight in graph.parameters()) > MAX_BYTES_IN_ONE_FILE:
-            raise ValueError("`--int8` takes image towers of up to 2 GB.")
+        tower = encoder.backbone.tower(encoder.layers.blocks)
         calibration, others = ([], []) if int8_images is None else _calibration_and_others(int8_images)
+        if calibration:
+            tower = quantised(tower, map(torch.stack, encoder.batches_of(encoder.pixels, calibration)))
         texts = {
             LABELS_FILE: json.dumps(self.head.names, indent=0) + "\n",
             **({VIEWS_FILE: json.dumps(self.views, indent=0) + "\n"} if self.views else {}),
@@ -81,9 +81,7 @@ class Export:
         with tempfile.TemporaryDirectory() as scratch:
             for name, text in texts.items():
                 Path(scratch, name).write_bytes(text.encode())
-            graph.write(file := Path(scratch, MODEL_FILE))
-            if calibration:
-                quantise(file, [encoder.pixels(image).numpy() for image in calibration])
+            Graph(tower, self.head, allow_none).write(Path(scratch, MODEL_FILE))
             self._files = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
             if others:
                 self.agreement = self._compare(Path(scratch), others)

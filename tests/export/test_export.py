@@ -16,7 +16,7 @@ from tiny import CLASSES, COLORS, ROOT, classifier_of, picture, write_folder
 from peft_empl import PromptClassifier, compose, fit
 from peft_empl.data.features import DECODING_MARGIN
 from peft_empl.data.images import open_image
-from peft_empl.export import graph, script
+from peft_empl.export import script
 
 IMAGES = [picture(name, seed) for name in COLORS for seed in (1, 99)]
 
@@ -107,8 +107,7 @@ def test_in_int8_the_script_decodes_a_large_jpeg_as_we_do(clip, tmp_path, monkey
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_int8_calibrates_on_half_of_a_small_pile_and_compares_on_the_rest(parts, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(graph, "MAX_BYTES_IN_ONE_FILE", 0)  # the float weights lie apart, and must not be shipped
+def test_int8_calibrates_on_half_of_a_small_pile_and_compares_on_the_rest(parts, cli, tmp_path):
     (pile := tmp_path / "pile").mkdir()
     for name in ("cat", "golden_retriever"):
         for seed in range(10):
@@ -119,7 +118,6 @@ def test_int8_calibrates_on_half_of_a_small_pile_and_compares_on_the_rest(parts,
     files = sorted(pile.iterdir())
     printed = run_script(tmp_path / "export", pile, ONEDNN_MAX_CPU_ISA="AVX2").stdout
     assert printed.splitlines() == [f"{f}\t{f.stem[:-2]}" for f in files]
-    assert not (tmp_path / "export/model.onnx.data").exists()
     tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "export/model.onnx").graph.initializer)
     # Two products of 255 and 64 still fit into 16 bits.
     assert max(np.abs(one.astype(int)).max() for one in tensors if one.dtype == np.int8 and one.ndim == 2) in (63, 64)
