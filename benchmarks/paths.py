@@ -26,6 +26,7 @@ from peft_empl.backbones.engines import Engine, has_bfloat16_units, has_int8_uni
 from peft_empl.backbones.extras import import_extra
 from peft_empl.backbones.graphs import INPUT, write_onnx
 from peft_empl.backbones.runtimes import INT8_IMAGES_A_THREAD
+from peft_empl.data.features import MANY_FILES
 from peft_empl.data.images import open_image
 from peft_empl.export import script
 from peft_empl.export.exporting import Export
@@ -260,7 +261,7 @@ BENCHMARKS = {work.__name__: work for work in (speed, start_up, accuracy, export
 parser = flags(__doc__, suite=True)
 parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
 parser.add_argument("--paths", nargs="+", choices=PATHS, default=list(PATHS), help="float32 is always among them")
-parser.add_argument("--files", type=int, default=16, help="how many are timed")
+parser.add_argument("--files", type=int, default=16, choices=range(1, MANY_FILES), metavar="N")  # more are cached
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--cpu_seconds", action="store_true", help="time by the process's CPU clock")
 args = parser.parse_args()
