@@ -73,16 +73,12 @@ def flags(
     else:
         parser.add_argument("dataset", help="a folder, table or Hub id with train and test splits")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--dtype", default="float32", type=dtype_or_none, help='"fastest" is what users get by default')
+    parser.add_argument("--dtype", help="of the image tower (default: what users get on this machine)")
     parser.add_argument("--device")
     parser.add_argument("--seeds", type=int, nargs="+", default=list(seeds))
     parser.add_argument("--max_steps", type=int, help="of every run; 0 takes no gradient step")
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="where adapters are kept and found again")
     return parser
-
-
-def dtype_or_none(name: str) -> str | None:
-    return None if name == "fastest" else name
 
 
 @cache

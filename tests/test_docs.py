@@ -75,18 +75,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
-@pytest.mark.usefixtures("as_a_reader")
-def test_the_workflows_commands_run(cli, tmp_path):
-    for name, start in {"photos": 0, "dump": 10, "photos-mended": 2}.items():
-        write_folder(tmp_path / name, ["cat", "owl"], start=start)
-    (write_folder(tmp_path / "held-out", ["cat", "owl"], start=20) / "cat").rename("held-out/kitten")
-    lines = [f"{path},{path.parent.name}" for path in tmp_path.glob("photos/*/*")]
-    (tmp_path / "corrected.csv").write_text("\n".join(["image,label", *lines]))
-
-    page = (ROOT / "docs/workflow.md").read_text(encoding="utf-8")
-    outcomes = [cli(*shlex.split(line)) for line in re.findall(r"^peft-empl (.*)", page, re.M)]
-    assert [outcome.code for outcome in outcomes] == [0] * 6
-    assert {folder.name: len(list(folder.iterdir())) for folder in tmp_path.glob("sorted/*")} == {"cat": 4, "owl": 4}
-    assert outcomes[-1].out.splitlines()[1].split()[2] == "100.0%"

@@ -28,7 +28,7 @@ class Outcome:
 
     @property
     def summary(self) -> str:
-        moved = f"; moved {self.relabelled} to another class" if self.relabelled else ""
+        moved = f"; relabelled {self.relabelled}" if self.relabelled else ""
         return f"Added {self.added} images{moved}; {self.known} were already counted."
 
 

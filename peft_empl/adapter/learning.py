@@ -85,6 +85,7 @@ def add_images(
     counted_ids = torch.cat([data.ids[:0], *(one.images.ids for one in before.labellings(view).values())])
     parts, changed = COUNTERS[before.task](batch, bool(torch.isin(counted_ids, data.ids).all()))
     model.store(before.with_parts(parts))
+    add_names(model, view, names)  # a class may hold only copies of another's images, as after two searches
 
     after = model.adapter
     counts = dict(zip((name.identity for name in after.views[view].names), after.counts(view).tolist(), strict=True))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ..adapter.learning import add_images, add_names, set_task
+from ..adapter.learning import add_images, set_task
 from ..adapter.model import AdaptedModel, Scoring
 from ..backbones.layers import POOLED
 from ..data.features import FeatureSet
@@ -72,7 +72,6 @@ def learned(
     """The adapter that `train --max_steps 0` would save."""
     set_task(model := base.holding(base.adapter), data.multi_label)
     add_images(model, VIEW, names, data, ridge)
-    add_names(model, VIEW, names)  # a class may hold only copies of another's images, as after two searches
     return model
 
 

@@ -73,7 +73,7 @@ def test_an_image_that_comes_back_under_another_label_moves(clip, capsys, everyt
     right = labelled(*((name, seed, name) for name in CLASSES for seed in range(4)))
     wrong = [{**right[0], "label": "AnnualCrop"}, *right[1:]]
     mended, fresh = add(add(clip.folder, wrong), right if everything else right[:2]), add(clip.folder, right)
-    assert "moved 1 to another class" in capsys.readouterr().err
+    assert "relabelled 1" in capsys.readouterr().err
     ours, theirs = (one.model_of("label").statistics for one in (mended, fresh))
     order = [fresh.classes.index(name) for name in mended.classes]
     torch.testing.assert_close(ours.means, theirs.means[order], atol=1e-5, rtol=0)
