@@ -1,7 +1,8 @@
 """Prompt Algebra's ablations on the two halves of a set. Accuracy chooses among all the classes."""
 
 from matplotlib.figure import Figure
-from runner import Runner, Table, flags, halves, load
+from runner import Runner, flags, halves, load
+from tables import Table, value
 
 from peft_empl import compose
 
@@ -40,7 +41,7 @@ if args.plot:
     figure = Figure((6, 3.6), layout="constrained")
     axes = figure.subplots()
     for name, classes in zip(["first half", "second half", "all"], [*halves(test.classes), test.classes], strict=True):
-        accuracies = [100 * runner.accuracy(composite, test.keep(classes)) for composite in composites]
+        accuracies = [100 * value(runner.accuracy(composite, test.keep(classes))) for composite in composites]
         axes.plot(weights, accuracies, marker="o", label=name)
     axes.set(xlabel="weight of the second half's adapter", ylabel="test accuracy (%)")
     axes.legend()

@@ -5,7 +5,8 @@ With `--tuning`, `--changes '{"regularizer": "class_agnostic"}' ...` compares se
 
 import json
 
-from runner import DEFAULTS, Runner, drawn_classes, flags, print_by_set, print_differences
+from runner import DEFAULTS, Runner, drawn_classes, flags
+from tables import print_by_set, print_gains, value
 
 from peft_empl import compose
 
@@ -29,7 +30,7 @@ def scores(train, test, seed):
 
     prompts = trained()
     found = {
-        "the best part": [max(runner.accuracy(part, test) for part in parts) for parts in prompts],
+        "the best part": [max((runner.accuracy(part, test) for part in parts), key=value) for parts in prompts],
         "the linear composite": summed(prompts),
         **{f"`{text}`": summed(trained(**json.loads(text))) for text in args.changes},
     }
@@ -43,8 +44,5 @@ def scores(train, test, seed):
 
 runs = {name: [scores(*rows, seed) for seed in args.seeds] for name, rows in runner.suite().items()}
 print_by_set("prompt", columns, runs)
-print()
-print_differences(columns, runs, ["the linear composite"], "the best part")
-if args.changes:
-    print()
-    print_differences(columns, runs, [f"`{text}`" for text in args.changes], "the linear composite")
+pairs = [("the linear composite", "the best part"), *((f"`{text}`", "the linear composite") for text in args.changes)]
+print_gains(columns, runs, pairs + [("replay", "joint training")] * args.replay)

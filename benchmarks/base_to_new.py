@@ -6,7 +6,8 @@ With `--tuning`, `--changes '{"frozen_pull": 2}' ...` compares settings of the c
 
 import json
 
-from runner import DEFAULTS, INPUT_TOKENS, Runner, drawn_classes, flags, harmonic_mean, print_by_set, print_differences
+from runner import DEFAULTS, INPUT_TOKENS, Runner, drawn_classes, flags
+from tables import harmonic_mean, print_by_set, print_gains
 
 COLUMNS = ["base", "new", "HM", "all"]
 
@@ -21,6 +22,8 @@ def scores(train, test, seed):
     base, _ = drawn_classes(train.classes, seed)
     rows = train.sample(16, seed).keep(base)
     prompts = {method: runner.train_method(method, rows, seed) for method in ["zero-shot", *args.methods]}
+    if DEFAULTS in prompts and not args.changes:
+        prompts[f"{DEFAULTS}, with statistics"] = runner.with_statistics(prompts[DEFAULTS], rows)
     prompts |= {
         f"`{text}`": runner.train_method(args.methods[-1], rows, seed, **json.loads(text)) for text in args.changes
     }
@@ -33,6 +36,6 @@ def scores(train, test, seed):
 
 runs = {name: [scores(*rows, seed) for seed in args.seeds] for name, rows in runner.suite().items()}
 print_by_set("prompt", COLUMNS, runs)
-if args.changes:
-    print()
-    print_differences(COLUMNS, runs, [f"`{text}`" for text in args.changes], args.methods[-1])
+last = args.methods[-1]
+pairs = [(last, other) for other in ["zero-shot", *args.methods[:-1]]]
+print_gains(COLUMNS, runs, pairs + [(f"`{text}`", last) for text in args.changes])

@@ -4,9 +4,10 @@ The data needs the columns `attribute` and `object`. Each seed draws so many ima
 """
 
 import torch
-from runner import DEFAULTS, Runner, Table, flags, load
+from runner import DEFAULTS, Runner, flags, load
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
+from tables import Table
 
 from peft_empl import compose
 
@@ -49,7 +50,7 @@ def scores(shots, seed):
     for name, own in prompts.items():
         product = compose([runner.with_statistics(prompt, rows[view]) for prompt, view in zip(own, VIEWS, strict=True)])
         answers[name] = runner.model(product).logits(features, pairs).argmax(1)
-    return {name: (chosen == truth).double().mean().item() for name, chosen in answers.items()}
+    return {name: runner.share(chosen == truth, asked["object"]) for name, chosen in answers.items()}
 
 
 runs = [[scores(shots, seed) for shots in args.shots] for seed in args.seeds]

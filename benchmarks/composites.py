@@ -1,6 +1,7 @@
 """Composites beside joint training: the classes are drawn into parts, each is trained apart, and all are composed."""
 
-from runner import DEFAULTS, Runner, drawn_classes, flags, print_by_set
+from runner import DEFAULTS, Runner, drawn_classes, flags
+from tables import print_by_set, print_gains
 
 from peft_empl import compose
 
@@ -29,3 +30,4 @@ def scores(train, test, seed):
 
 runs = {name: [scores(*rows, seed) for seed in args.seeds] for name, rows in runner.suite().items()}
 print_by_set("images a class", list(map(str, args.shots)), runs)
+print_gains(list(map(str, args.shots)), runs, [("composite", "joint training")])

@@ -3,9 +3,8 @@
 After each step the classes so far are tested; "average" is over the steps.
 """
 
-from statistics import mean
-
-from runner import DEFAULTS, Runner, Table, flags, load
+from runner import DEFAULTS, Runner, flags, load
+from tables import Table, mean
 
 from peft_empl import compose
 

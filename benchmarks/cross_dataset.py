@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from runner import DEFAULTS, Runner, Table, flags, load
+from runner import DEFAULTS, Runner, flags, load
+from tables import Table
 
 parser = flags(__doc__, methods=["zero-shot", "CoOp", DEFAULTS])
 parser.add_argument("targets", nargs="+", help="the sets to test on")

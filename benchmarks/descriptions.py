@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from runner import Runner, flags, print_by_set
+from runner import Runner, flags
+from tables import print_by_set
 
 from peft_empl.adapter.editing import with_descriptions
 

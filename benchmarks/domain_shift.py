@@ -1,6 +1,7 @@
 """Domain shift: train on one style of image, then test on each value of the test split's `domain` column."""
 
-from runner import DEFAULTS, Runner, Table, flags, load
+from runner import DEFAULTS, Runner, flags, load
+from tables import Table
 
 args = flags(__doc__, methods=["zero-shot", "CoOp", DEFAULTS]).parse_args()
 runner, train = Runner(args), load(args.dataset, "train")

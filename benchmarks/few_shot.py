@@ -1,41 +1,55 @@
-"""Few-shot: all the classes, a few images of each, beside a linear probe on the same features.
+"""Few-shot: all the classes, a few images of each, beside other classifiers on frozen features.
 
-The suite's mean comes first, and then each set.
+As ours were, their constants are chosen on held-out training rows of `--tune_on`: one choice for each number of shots.
 """
 
+import sys
+import time
+from collections import defaultdict
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from runner import DEFAULTS, Runner, Table, flags, suite_mean
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
-from sklearn.preprocessing import normalize
+from probes import PROBES
+from runner import DEFAULTS, SUITE, Runner, flags
+from tables import mean, over_sets, print_by_set, print_gains, value
 
 from peft_empl.evaluation.metrics import Classification
 
-ZERO_SHOT, PROBE, NO_STEPS, DEFAULT = "zero-shot", "logistic regression", "`--max_steps 0`", "the default"
+NO_STEPS, DEFAULT = "`--max_steps 0`", "the default"
 
 parser = flags(__doc__, seeds=(0, 1, 2), methods=[DEFAULTS], suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[1, 2, 4, 16])
+parser.add_argument("--tune_on", nargs="+", default=list(SUITE))
 parser.add_argument("--plot", help="draw accuracy over shots to this file")
 args = parser.parse_args()
-runner = Runner(args)
+runner, columns, seconds = Runner(args), list(map(str, args.shots)), defaultdict(list)
+pooled_size = runner.encoder.backbone.feature_size
 
 
-def pooled(rows):
-    data = runner.encode(rows)
-    return replace(data, features=data.features[:, : runner.encoder.backbone.feature_size])
+def timed(name, shots, work, *inputs):
+    start = time.process_time()
+    result = work(*inputs)
+    seconds[name, shots].append(time.process_time() - start)
+    return result
 
 
-def probe_accuracy(rows, test):
-    """C is chosen by cross-validation from four shots upward."""
-    probe = LogisticRegression(C=100, max_iter=1000)
-    if rows.counts.min() >= 4:
-        probe = GridSearchCV(probe, {"C": np.logspace(0, 4, 5)}, cv=4)
-    probe.fit(normalize(pooled(rows).features), rows.labels)
-    return probe.score(normalize(pooled(test).features), test.labels)
+def probe_accuracy(probe, rows, test, constants, run=lambda work, *inputs: work(*inputs)):
+    x, queries = (runner.encoder.layers.scaled(runner.encode(one).features, pooled_size) for one in (rows, test))
+    size, texts = None if probe.all_layers else pooled_size, runner.model(None).head_for(rows.classes).frozen.cpu()
+    scores = run(probe.fit, x[:, :size].float(), rows.labels, texts, *constants)
+    return runner.share(scores(queries[:, :size].float()).argmax(1) == test.labels, test)
+
+
+@cache
+def tuned_constants(name, shots):
+    splits = [(train.sample(shots, 0), held_out) for train, held_out in runner.tuning_splits(args.tune_on).values()]
+    probe = PROBES[name]
+    best = max(probe.grid, key=lambda one: value(mean([probe_accuracy(probe, *split, one) for split in splits])))
+    print(f"{name} at {shots} shots takes {best}.", file=sys.stderr)
+    return best
 
 
 def error_by_chance(adapter, test):
@@ -47,48 +61,45 @@ def error_by_chance(adapter, test):
     )
 
 
-def scores(rows, test, seed):
-    found = {ZERO_SHOT: runner.accuracy(None, test), PROBE: probe_accuracy(rows, test)}
-    heads = {NO_STEPS: runner.with_statistics(None, rows)}
+def at_shots(train, test, shots, seed):
+    rows, found = train.sample(shots, seed), {"zero-shot": runner.accuracy(None, test)}
+    for name, probe in PROBES.items():
+        constants = tuned_constants(name, shots)
+        found[name] = probe_accuracy(probe, rows, test, constants, partial(timed, name, shots))
+    heads = {NO_STEPS: timed(NO_STEPS, shots, runner.with_statistics, None, rows)}
     for method in args.methods if args.max_steps != 0 else []:
         prompt = runner.train_method(method, rows, seed)
         found[f"{method}, prompt alone"] = runner.accuracy(prompt, test)
         if method == DEFAULTS:
             heads[DEFAULT] = runner.with_statistics(prompt, rows)
-    found["`--max_steps 0`, pooled feature alone"] = runner.accuracy(runner.with_statistics(None, pooled(rows)), test)
+            seconds[DEFAULT, shots].append(runner.last_seconds + seconds[NO_STEPS, shots][-1])
+    pooled = replace(data := runner.encode(rows), features=data.features[:, :pooled_size])
+    found[f"{NO_STEPS}, pooled feature alone"] = runner.accuracy(runner.with_statistics(None, pooled), test)
     found |= {name: runner.accuracy(adapter, test) for name, adapter in heads.items()}
     found |= {f"calibration error: {name}": runner.calibration_error(one, test) for name, one in heads.items()}
     return found | {"calibration error by chance alone": error_by_chance(heads[NO_STEPS], test)}
 
 
-runs = {
-    name: [[scores(train.sample(shots, seed), test, seed) for shots in args.shots] for seed in args.seeds]
-    for name, (train, test) in runner.suite().items()
-}
+def scores(train, test, seed):
+    each = [at_shots(train, test, shots, seed) for shots in args.shots]
+    return {row: [found[row] for found in each] for row in each[0]}
 
 
-def by_seed(name, row):
-    return [[found[row] for found in of_seed] for of_seed in runs[name]]
-
-
-means = {row: suite_mean([by_seed(name, row) for name in runs]) for row in runs[args.sets[0]][0][0]}
-table = Table("images a class", *map(str, args.shots))
-for row, of_seeds in means.items():
-    table.row(row, of_seeds)
-shown = [row for row in (ZERO_SHOT, PROBE, NO_STEPS, DEFAULT) if row in means]
-print()
-table = Table("set", *map(str, args.shots))
-for name in runs:
-    for row in shown:
-        table.row(f"{name}: {row}", by_seed(name, row))
+runs = {name: [scores(*rows, seed) for seed in args.seeds] for name, rows in runner.suite().items()}
+ours = NO_STEPS if args.max_steps == 0 else DEFAULT
+print_by_set("images a class", columns, runs)
+print_gains(columns, runs, [(ours, other) for other in [*PROBES, NO_STEPS] if other != ours])
+for (name, shots), times in seconds.items():
+    print(f"{name} at {shots} shots trains in {np.mean(times):.3f} CPU-seconds.", file=sys.stderr)
 
 if args.plot:
     figure = Figure((8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for row in (row for row in means if row in shown or row.endswith("prompt alone")):
-        axes.plot(args.shots, 100 * np.mean(means[row], 0), marker="o", label=row.strip("`"))
+    for row in ["zero-shot", *PROBES, ours]:
+        means = [100 * value(mean(column)) for column in zip(*over_sets(runs, row), strict=True)]
+        axes.plot(args.shots, means, marker="o", label="peft-empl" if row == ours else row)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(args.shots, map(str, args.shots))
+    axes.set_xticks(args.shots, columns)
     axes.set(xlabel="images a class", ylabel="test accuracy (%)")
     figure.legend(loc="outside right upper")
     figure.savefig(args.plot)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from runner import Runner, Table, flags, load
+from runner import Runner, flags, load
 from sklearn.linear_model import LogisticRegression, RidgeClassifierCV
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
+from tables import Table
 
 from peft_empl import compose
 from peft_empl.evaluation.estimate import left_out_scores
@@ -40,7 +41,8 @@ def of_scikit_learn(rows):
         "RBF SVM": (GridSearchCV(SVC(kernel="precomputed"), {"C": [1, 10, 100]}, cv=3), *kernels),
     }
     return {
-        name: one.fit(known, rows.labels).score(asked, test.labels) for name, (one, known, asked) in classifiers.items()
+        name: runner.share(one.fit(known, rows.labels).predict(asked) == test.labels.numpy(), test)
+        for name, (one, known, asked) in classifiers.items()
     }
 
 

@@ -1,6 +1,7 @@
 """Multi-label zero-shot: hold out every other label, then rank the unseen labels alone (ZSL) and all (GZSL)."""
 
-from runner import DEFAULTS, INPUT_TOKENS, Runner, Table, flags, load
+from runner import DEFAULTS, INPUT_TOKENS, Runner, flags, load
+from tables import Table
 
 from peft_empl.evaluation.report import score
 

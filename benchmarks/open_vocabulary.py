@@ -4,7 +4,8 @@
 """
 
 import torch
-from runner import DEFAULTS, Runner, drawn_classes, flags, print_by_set
+from runner import DEFAULTS, Runner, drawn_classes, flags
+from tables import print_by_set
 
 from peft_empl import compose
 from peft_empl.classifier.answers import answers_of
@@ -25,9 +26,9 @@ def none_of_these(adapter, test, base):
     """The shares of the other classes' images and of the trained ones' that get that answer."""
     model = runner.model(adapter)
     answers = answers_of(model, model.head_for(base), runner.encode(test).features, allow_none=True, top_k=1)
-    none = torch.tensor([answer["label"] is None for answer in answers]).double()
+    none = torch.tensor([answer["label"] is None for answer in answers])
     is_base = torch.tensor([name in base for name in test.classes])[test.labels]
-    return [none[~is_base].mean().item(), none[is_base].mean().item()]
+    return [runner.share(none, test, ~is_base), runner.share(none, test, is_base)]
 
 
 def scores(train, test, seed):

@@ -18,7 +18,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from runner import CODE, Runner, flags, print_by_set
+from runner import CODE, Runner, flags
+from tables import print_by_set
 
 from peft_empl import PromptClassifier
 from peft_empl.adapter.opening import open_model
@@ -54,8 +55,8 @@ tower(**processor(images=PIL.Image.open(sys.argv[2]), return_tensors="pt"))
 
 @cache
 def adapter_of(name):
-    """From 16 images a class, with no gradient step."""
-    return runner.with_statistics(None, suite[name][0].sample(16, seed=0))
+    """With no gradient step."""
+    return runner.with_statistics(None, suite[name][0].sample(args.shots, seed=0))
 
 
 @cache
@@ -219,8 +220,7 @@ def print_accuracy(logits_of):
         exact = runner.logits(adapter_of(name), test).argmax(1)
         answers = {PATHS[EXACT][0]: exact} | {row: one.argmax(1) for row, one in logits_of(name, test).items()}
         return {
-            row: [(one == other).double().mean().item() for other in (test.labels, exact)]
-            for row, one in answers.items()
+            row: [runner.share(one == other, test) for other in (test.labels, exact)] for row, one in answers.items()
         }
 
     print_by_set("path", ["accuracy", "as float32"], {name: [of_set(name, test)] for name, (_, test) in suite.items()})
@@ -233,7 +233,9 @@ def accuracy(_):
         logits = {}
         for path in paths[1:]:
             title, encoder = PATHS[path][0], encoder_of(path)
-            own = runner.with_statistics(None, suite[name][0].sample(16, seed=0).encode(encoder, progress=False))
+            own = runner.with_statistics(
+                None, suite[name][0].sample(args.shots, seed=0).encode(encoder, progress=False)
+            )
             features = test.encode(encoder, progress=False).features
             logits[f"{title}, to predict"] = runner.model(adapter_of(name)).logits(features, test.classes)
             logits[f"{title}, to train"] = runner.logits(own, test)
@@ -263,8 +265,10 @@ parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHM
 parser.add_argument("--paths", nargs="+", choices=PATHS, default=list(PATHS), help="float32 is always among them")
 parser.add_argument("--files", type=int, default=16, choices=range(1, MANY_FILES), metavar="N")  # more are cached
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--shots", type=int, default=16)
 parser.add_argument("--cpu_seconds", action="store_true", help="time by the process's CPU clock")
 args = parser.parse_args()
+args.dtype = EXACT
 runner, paths = Runner(args), list(dict.fromkeys([EXACT, *args.paths]))
 suite = runner.suite()
 for benchmark in args.only:

@@ -6,7 +6,8 @@ The data needs the columns `attribute` and `object`, as UT-Zappos and MIT-States
 from dataclasses import replace
 
 import torch
-from runner import DEFAULTS, Runner, Table, flags, load
+from runner import DEFAULTS, Runner, flags, load
+from tables import Table
 
 from peft_empl import compose
 from peft_empl.evaluation.metrics import Pairs

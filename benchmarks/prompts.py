@@ -5,7 +5,8 @@ python benchmarks/prompts.py DATA --tuning --changes '{"frozen_pull": 2}' '{"max
 
 import json
 
-from runner import DEFAULTS, Runner, flags, print_by_set, print_differences
+from runner import DEFAULTS, Runner, flags
+from tables import print_by_set, print_gains
 
 parser = flags(__doc__, seeds=(0, 1, 2), methods=[DEFAULTS], suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[1, 4, 16])
@@ -27,5 +28,4 @@ def scores(train, test, seed):
 runs = {name: [scores(*rows, seed) for seed in args.seeds] for name, rows in runner.suite().items()}
 print_by_set("images a class", columns, runs)
 if args.changes:
-    print()
-    print_differences(columns, runs, list(recipes)[len(args.methods) :], args.methods[-1])
+    print_gains(columns, runs, [(f"`{text}`", args.methods[-1]) for text in args.changes])

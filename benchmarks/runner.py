@@ -1,8 +1,7 @@
-"""What the benchmarks share: flags, the suite, cached features and prompts, and a table printer."""
+"""What the benchmarks share: flags, the suite, and cached features and prompts."""
 
 import argparse
-import math
-import statistics
+import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,10 +11,10 @@ from typing import Any
 
 import datasets
 import numpy as np
-import scipy.stats
 import torch
 import transformers
 from peft import get_peft_model
+from tables import mean, share
 from torch import Tensor
 
 import peft_empl
@@ -101,10 +100,13 @@ class Runner:
 
     def suite(self) -> dict[str, tuple[LabelledImages, LabelledImages]]:
         """Each set's rows to train on and to test on."""
-        trains = {name: load(self.args.data / name, "train") for name in self.args.sets}
         if self.args.tuning:
-            return {name: rows.hold_out(1 / 3, seed=0) for name, rows in trains.items()}
-        return {name: (rows, load(self.args.data / name, "test")) for name, rows in trains.items()}
+            return self.tuning_splits(self.args.sets)
+        folders = {name: self.args.data / name for name in self.args.sets}
+        return {name: (load(folder, "train"), load(folder, "test")) for name, folder in folders.items()}
+
+    def tuning_splits(self, sets: Sequence[str]) -> dict[str, tuple[LabelledImages, LabelledImages]]:
+        return {name: load(self.args.data / name, "train").hold_out(1 / 3, seed=0) for name in sets}
 
     def encode(self, data: LabelledImages | FeatureSet) -> FeatureSet:
         if isinstance(data, FeatureSet):
@@ -127,7 +129,8 @@ class Runner:
         rows = [str(data.classes), str(data.left_out), data.labels, self.encode(data).ids]
         key = digest([CODE, self.args.model, str(self.args.dtype), method, str(sorted(changes.items())), *rows])
         self.last_folder = folder = self.args.runs / key
-        if not (folder / "trainer_state.json").exists():
+        if not (folder / "cpu_seconds").exists():
+            start = time.process_time()
             transformers.set_seed(seed)
             settings = {name: changes.pop(name) for name in SETTING_NAMES if name in changes}
             model = get_peft_model(
@@ -144,6 +147,8 @@ class Runner:
             trainer.save_model()
             trainer.state.save_to_json(str(folder / "trainer_state.json"))
             model.unload()
+            (folder / "cpu_seconds").write_text(str(time.process_time() - start))
+        self.last_seconds = float((folder / "cpu_seconds").read_text())
         return Adapter.load(folder)
 
     def model(self, adapter: Adapter | None) -> AdaptedModel:
@@ -176,17 +181,20 @@ class Runner:
             return model.zero_shot_logits(features, data.classes)
         return model.logits(features, data.classes, **options)
 
-    def accuracy(self, adapter: Adapter | None, data: LabelledImages, **options: Any) -> float:
-        """Choosing among the data's classes."""
-        return (self.logits(adapter, data, **options).argmax(1) == data.labels).float().mean().item()
+    def share(self, hits: Tensor, data: LabelledImages | FeatureSet, among: Any = slice(None)) -> np.ndarray:
+        return share(hits[among], self.encode(data).ids[among])
 
-    def base_new_all(self, adapter: Adapter | None, test: LabelledImages, base: Sequence[str]) -> list[float]:
+    def accuracy(self, adapter: Adapter | None, data: LabelledImages, **options: Any) -> np.ndarray:
+        """Choosing among the data's classes."""
+        return self.share(self.logits(adapter, data, **options).argmax(1) == data.labels, data)
+
+    def base_new_all(self, adapter: Adapter | None, test: LabelledImages, base: Sequence[str]) -> list[np.ndarray]:
         """Mean accuracy by class: choosing among the base classes, among the others, and among all."""
         logits, is_base = self.logits(adapter, test), torch.tensor([name in base for name in test.classes])
 
-        def by_class(among: Tensor) -> float:
-            right = (logits.masked_fill(~among, -torch.inf).argmax(1) == test.labels).double()
-            return (test.labels.bincount(right) / test.counts)[among].mean().item()
+        def by_class(among: Tensor) -> np.ndarray:
+            right = logits.masked_fill(~among, -torch.inf).argmax(1) == test.labels
+            return mean([self.share(right, test, test.labels == label) for label in among.nonzero()[:, 0]])
 
         return [by_class(is_base), by_class(~is_base), by_class(torch.ones_like(is_base))]
 
@@ -203,63 +211,3 @@ def drawn_classes(classes: Sequence[str], seed: int, pieces: int = 2) -> list[li
     """The classes in even pieces, drawn afresh for each seed."""
     order = torch.randperm(len(classes), generator=torch.Generator().manual_seed(seed))
     return [[classes[index] for index in piece.sort().values] for piece in order.tensor_split(pieces)]
-
-
-def suite_mean(runs_by_set: Sequence[Sequence[Sequence[float]]]) -> list[list[float]]:
-    """From (sets, seeds, figures) to (seeds, figures)."""
-    return np.array(runs_by_set, dtype=float).mean(0).tolist()
-
-
-def print_by_set(first_column: str, columns: Sequence[str], runs: dict[str, list[dict[str, Sequence[float]]]]) -> None:
-    """From each set's runs, one a seed, each a dictionary of rows: the suite's mean, and then every set."""
-    rows = list(next(iter(runs.values()))[0])
-    table = Table(first_column, *columns)
-    for row in rows:
-        table.row(row, suite_mean([[run[row] for run in of_set] for of_set in runs.values()]))
-    for name, of_set in runs.items() if len(runs) > 1 else ():
-        for row in rows:
-            table.row(f"{name}: {row}", [run[row] for run in of_set])
-
-
-def harmonic_mean(first: float, second: float) -> float:
-    return statistics.harmonic_mean([first, second])
-
-
-class Table:
-    """A Markdown table in percent, printed a row at a time. A cell over several runs is mean ± standard deviation."""
-
-    def __init__(self, *columns: str) -> None:
-        print("| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|", flush=True)
-
-    def row(self, title: str, runs: Sequence[Sequence[float | None]]) -> None:
-        print("| " + " | ".join([title, *map(self._cell, zip(*runs, strict=True))]) + " |", flush=True)
-
-    @staticmethod
-    def _cell(values: Sequence[Any]) -> str:
-        if any(value is None or math.isnan(value) for value in values):  # a metric that the data does not define
-            return "-"
-        spread = f" ± {100 * statistics.stdev(map(float, values)):.1f}" if len(set(values)) > 1 else ""
-        return f"{100 * statistics.mean(map(float, values)):.1f}{spread}"
-
-
-def paired_difference(runs: Sequence[Sequence[float]], baseline: Sequence[Sequence[float]]) -> str:
-    """From (sets, seeds) figures on the same splits: the mean gain in points, and its 95% interval over seeds."""
-    gains = 100 * (torch.tensor(runs) - torch.tensor(baseline)).mean(0).double()
-    if len(gains) < 2:
-        return f"{gains.item():+.1f}"
-    margin = scipy.stats.t.ppf(0.975, len(gains) - 1) * gains.std() / len(gains) ** 0.5
-    return f"{gains.mean():+.1f} ± {margin:.1f}"
-
-
-def print_differences(
-    columns: Sequence[str], runs: dict[str, list[dict[str, Any]]], rows: Sequence[str], baseline: str
-) -> None:
-    """Of runs as `print_by_set` takes them."""
-
-    def figures(row: str, column: int) -> list[list[float]]:
-        return [[run[row][column] for run in of_set] for of_set in runs.values()]
-
-    Table(f"gain over {baseline}", *columns)
-    for row in rows:
-        cells = (paired_difference(figures(row, column), figures(baseline, column)) for column in range(len(columns)))
-        print("| " + " | ".join([row, *cells]) + " |", flush=True)

@@ -18,8 +18,9 @@ import datasets
 import torch
 import transformers
 from PIL import Image
-from runner import Table, flags, load, print_by_set
+from runner import flags, load
 from sklearn.metrics import average_precision_score
+from tables import Table, print_by_set
 from torch import Tensor
 
 from peft_empl.adapter.learning import add_images

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from runner import DEFAULTS, Runner, Table, drawn_classes, flags, load
+from runner import DEFAULTS, Runner, drawn_classes, flags, load
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
+from tables import Table
 
 from peft_empl import compose
 from peft_empl.evaluation.metrics import multi_label_metrics, tag_metrics

@@ -10,10 +10,11 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
-from runner import Runner, Table, flags, print_by_set
+from runner import Runner, flags
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import normalize
+from tables import Table, print_by_set, value
 
 from peft_empl.evaluation.estimate import estimate, left_out_scores
 from peft_empl.review.findings import label_next, rank_suspects
@@ -28,7 +29,7 @@ runner, seconds = Runner(args), []
 
 def estimated_and_true(data, test):
     model = runner.model(runner.with_statistics(None, data))
-    true, start = runner.accuracy(model.adapter, test), time.process_time()
+    true, start = value(runner.accuracy(model.adapter, test)), time.process_time()
     figure = estimate(model, "label", left_out_scores(model, "label", data), "")[1][0].figure
     seconds.append(time.process_time() - start)
     return [figure.value, true, abs(figure.value - true), float(figure.low <= true <= figure.high)]

@@ -9,7 +9,8 @@ import json
 from dataclasses import replace
 
 import torch
-from runner import DEFAULTS, Runner, flags, print_by_set
+from runner import DEFAULTS, Runner, flags
+from tables import print_by_set
 
 parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[1, 2, 4])

@@ -3,7 +3,8 @@
 A group's accuracy chooses among its own classes, and "all" among every class.
 """
 
-from runner import DEFAULTS, Runner, Table, flags, halves, load
+from runner import DEFAULTS, Runner, flags, halves, load
+from tables import Table
 
 from peft_empl import compose
 
@@ -43,8 +44,10 @@ def adapters(method, seed):
 def scores(adapter):
     logits = runner.logits(adapter, test)
     masks = [test.labels.new_tensor([name in classes for name in test.classes]).bool() for classes in groups.values()]
-    right = [(logits.masked_fill(~mask, -1e9).argmax(1) == test.labels)[mask[test.labels]] for mask in masks]
-    return [hits.float().mean().item() for hits in (*right, logits.argmax(1) == test.labels)]
+    return [
+        runner.share(logits.masked_fill(~mask, -1e9).argmax(1) == test.labels, test, mask[test.labels])
+        for mask in (*masks, masks[0] | True)
+    ]
 
 
 table = Table("recipe and adapter", *groups, "all")

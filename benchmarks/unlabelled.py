@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from runner import Runner, flags, print_by_set
+from runner import Runner, flags
+from tables import print_by_set
 
 from peft_empl.adapter.pooling import set_pool
 from peft_empl.data.features import FeatureSet
@@ -58,7 +59,7 @@ def stata(images, texts, first, temperature, alpha, text_weight, neighbours=3):
 
 def accuracy(scores, data):
     """Strangers have the label −1, and are not judged."""
-    return (scores.argmax(1) == data.labels)[data.labels >= 0].float().mean().item()
+    return runner.share(scores.argmax(1) == data.labels, data, data.labels >= 0)
 
 
 def run(train, test, seed, kind, shots, one_in):

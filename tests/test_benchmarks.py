@@ -18,11 +18,16 @@ PROTOCOLS = {
     "union": ["--by", "attribute", "--replay"],
     "product": [],
     "continual": ["--tasks", "3"],
+    "columns": ["--shots", "2"],
+    "many_images": ["--shots", "3"],
     "ablations": ["--plot", "weights.png"],
 }
 ON_THE_SUITE = {
-    "few_shot": ["--shots", "1", "4", "--plot", "shots.png"],
+    "few_shot": ["--shots", "1", "4", "--tune_on", "data", "--plot", "shots.png"],
     "base_to_new": ["--methods", "ProDA with EMPL", "--changes", '{"learning_rate": 0.1}'],
+    "prompts": ["--shots", "2", "--changes", '{"frozen_pull": 2}'],
+    "algebra": ["--parts", "2", "3", "--replay"],
+    "descriptions": ["--shots", "1"],
     "composites": ["--shots", "4"],
     "open_vocabulary": ["--shots", "4"],
     "trust": ["--shots", "3"],
@@ -32,7 +37,10 @@ ON_THE_SUITE = {
 
 
 def figures_of(lines):
-    return {row[0]: [float(cell) for cell in row[1:]] for row in (line.strip("| ").split(" | ") for line in lines[2:])}
+    return {
+        row[0]: [float(cell.split()[0]) for cell in row[1:]]
+        for row in (line.strip("| ").split(" | ") for line in lines[2:])
+    }
 
 
 def write_data(folder, multi_label=False):
@@ -72,7 +80,7 @@ def assert_is_a_table_of_percentages(lines):
     assert rows
     for row in rows:
         assert len(row) == len(header)
-        assert all(re.fullmatch(r"100\.0|[-+]?\d\d?\.\d", cell) for cell in row[1:]), row
+        assert all(re.fullmatch(r"[-+]?(100\.0|\d\d?\.\d)( ± \d+\.\d)?|-", cell) for cell in row[1:]), row
 
 
 @pytest.mark.parametrize("script", PROTOCOLS)
@@ -91,6 +99,22 @@ def test_a_benchmark_on_the_suite_prints_its_tables(run, tmp_path, script):
 def test_the_multi_label_protocol_prints_its_table(run, tmp_path):
     data = write_data(tmp_path / "data", multi_label=True)
     assert_is_a_table_of_percentages(run("multi_label", data, "--prompts", "1", "128"))
+
+
+def test_the_tags_benchmark_prints_its_tables(run, tmp_path):
+    for table in "\n".join(run("tags", write_data(tmp_path / "data", multi_label=True))).split("\n\n"):
+        assert_is_a_table_of_percentages(table.splitlines())
+
+
+def test_an_interval_is_the_binomial_one_and_a_gain_is_paired(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from tables import cell, share
+
+    ids = torch.arange(400)
+    first, second = share(ids < 200, ids), share(ids < 204, ids)
+    assert float(cell([first]).split()[2]) == pytest.approx(196 * (0.25 / 400) ** 0.5, rel=0.1)
+    gain, _, margin = cell([second - first], "+").split()
+    assert (gain, float(margin)) == ("+1.0", pytest.approx(196 * (0.01 * 0.99 / 400) ** 0.5, rel=0.15))
 
 
 def test_the_diagnostics_are_drawn(run, tmp_path):
