@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -271,6 +272,9 @@ class AdaptedModel:
         tuned = self.tuned_features(names, context, scoring.differentiable) if tuned is None else tuned
 
         texts = self.name_features(tuned, tuned if frozen is None else frozen)
+        if weights and weights.reads_mean_of_trained:
+            trained = list(compress(adapter.views[view].names, counts)) or adapter.views[view].names
+            texts = replace(texts, mean_of_trained=self.frozen_features(trained, weights.opening_ids).mean(0))
         head = adapter.task.head([name.label for name in names], texts, model, rows, adapter.label_threshold or 0.0)
         if samples:
             as_coop = adapter.settings.learner == "coop" and not adapter.multi_label

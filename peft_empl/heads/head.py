@@ -17,6 +17,8 @@ class NameFeatures:
     frozen: Tensor
     scale: float
     bias: float
+    #: (size,): of the frozen features of all the classes with images, whether or not they are among the names.
+    mean_of_trained: Tensor | None = None
 
     def mixed(self, tuned_share: float) -> Tensor:
         return self.frozen + tuned_share * (self.tuned - self.frozen)

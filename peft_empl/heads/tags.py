@@ -17,8 +17,9 @@ from .weights import TagWeights
 
 SCATTER_RANK = 128
 MAX_ROWS = 4096
-#: The usual weights of the text, of the regression's output and of the constant, and how far the prior lets each move.
-USUAL_WEIGHTS, SPREADS = (0.7, 5.0, -1.5), (0.3, 3.0, 2.0)
+#: The usual weights of the text, the image's level, the regression's output and the constant, and how far the prior
+#: lets each move.
+USUAL_WEIGHTS, SPREADS = (0.7, -0.4, 5.0, -1.5), (0.3, 0.3, 3.0, 2.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +116,10 @@ class TagHead(Head):
 
 
 class TrainedTagHead(TagHead):
-    """Its scores are log-odds."""
+    """Its scores are log-odds. An image's level is its mean text logit over all the tags that have images."""
 
+    level: Tensor
+    level_weight: Tensor
     weight: Tensor
     offset: Tensor
     rates: Tensor
@@ -144,17 +147,23 @@ class TrainedTagHead(TagHead):
         mean_logits = texts.scale * (frozen.lerp(tuned, share[:, None]) * centres[:, : tuned.shape[1]]).sum(1)
         constant = (weights.bias + model.offsets[own]).where(trained, weights.name_bias) + rates.logit()
         constant -= text_weight * (mean_logits + texts.bias)
+        assert texts.mean_of_trained is not None
+        level = texts.scale * texts.mean_of_trained.cpu().double()
+        level_weight = torch.where(trained, weights.level_weight, weights.name_level_weight).double()
+        constant -= level_weight * (centres[:, : len(level)] @ level)
         if weights.tuned_share_of_new == 1:  # a bare prompt's tags keep its own threshold
             text_weight, constant = text_weight.where(trained, 1), constant.where(trained, -prompt_threshold)
+            level_weight *= trained
         weight = model.weight[own] * trained[:, None]
         self.keep(weight=weight, offset=-(weight * centres).sum(1), rates=rates * trained)
-        self.keep(tuned_share=share, text_weight=text_weight, constant=constant)
+        self.keep(tuned_share=share, text_weight=text_weight, constant=constant, level=level, level_weight=level_weight)
 
     def combine(self, features: Tensor, frozen: Tensor, tuned: Tensor, left_out: Tensor | None) -> Tensor:
         x = self.layers.scaled(features, self.tuned.shape[1])
         above_rate = x @ self.weight.T + self.offset if left_out is None else left_out.to(x) - self.rates
         text = frozen + self.tuned_share * (tuned - frozen)
-        return self.text_weight * text + self.output_weight * above_rate + self.constant
+        level = x[:, : len(self.level)] @ self.level[:, None]
+        return self.text_weight * text + self.level_weight * level + self.output_weight * above_rate + self.constant
 
 
 def left_out_tags(x: Tensor, present: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
@@ -171,12 +180,16 @@ def fit_tag_weights(
     x, targets = layers.scaled(features[rows], frozen.shape[1]), present[rows].double()
     rates = _rates(targets.sum(0), torch.tensor(len(x)))
     text, ones = texts.scale * x[:, : frozen.shape[1]].double() @ frozen.T, torch.ones_like(targets)
-    signs = torch.stack([text - text.mean(0), left_out_tags(x, present[rows], TagWeights.ridge)[0] - rates, ones], -1)
-    (a, b, c), offsets = fit_logistic(signs, targets, ones, rates.logit(), USUAL_WEIGHTS, SPREADS)
-    # A new name's rate is not known, so the mean rate stands in for it.
-    by_name = signs[..., ::2].flatten(0, 1)[:, None], targets.view(-1, 1), ones.view(-1, 1), rates.mean().logit()
-    (name_weight, name_bias), offset = fit_logistic(*by_name, USUAL_WEIGHTS[::2], SPREADS[::2])
-    fitted = max(a, 0.0), max(b, 0.0), c, max(name_weight, 0.0), name_bias + offset.item()
+    text, outputs = text - text.mean(0), left_out_tags(x, present[rows], TagWeights.ridge)[0]
+    signs = torch.stack([text, text.mean(1, keepdim=True) * ones, outputs - rates, ones], -1)
+    (a, level, b, c), offsets = fit_logistic(signs, targets, ones, rates.logit(), USUAL_WEIGHTS, SPREADS)
+
+    # A new name has no output, and its rate is not known, so the mean rate stands in for it.
+    used = [0, 1, 3]
+    by_name = signs[..., used].flatten(0, 1)[:, None], targets.view(-1, 1), ones.view(-1, 1), rates.mean().logit()
+    prior = ([numbers[index] for index in used] for numbers in (USUAL_WEIGHTS, SPREADS))
+    (name_weight, name_level, name_bias), offset = fit_logistic(*by_name, *prior)
+    fitted = max(a, 0.0), level, max(b, 0.0), c, max(name_weight, 0.0), name_level, name_bias + offset.item()
     return TagWeights(opening_ids, *fitted, fitted_tags=present.shape[1]), offsets
 
 

@@ -6,7 +6,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -71,6 +71,7 @@ class ClassWeights:
     filter_name_weight: Weight = 0.06
     filter_slope: Weight = 5.5
     task: Literal["classes"] = "classes"
+    reads_mean_of_trained: ClassVar[bool] = False
 
     @property
     def reads_frozen_text(self) -> bool:
@@ -100,10 +101,12 @@ class TagWeights:
     opening_ids: Opening
     # In the log-odds of a tag with images
     prompt_weight: Annotated[float, within(0, 100)]
+    level_weight: Annotated[float, within(-100, 100)]
     statistics_weight: Annotated[float, within(0, 1000)]
     bias: Number
     # In those of a tag that has only a name
     name_weight: Annotated[float, within(0, 100)]
+    name_level_weight: Annotated[float, within(-100, 100)]
     name_bias: Number
     fitted_tags: ClassCount
 
@@ -111,6 +114,7 @@ class TagWeights:
     tuned_share: Share = 0.5
     tuned_share_of_new: Share = 0.0
     task: Literal["tags"] = "tags"
+    reads_mean_of_trained: ClassVar[bool] = True
 
     @property
     def reads_frozen_text(self) -> bool:

@@ -30,6 +30,8 @@ SUSPECT_RIDGE = 0.35
 DUPLICATE_STRICTNESS = 2.5
 #: Above this doubt, a label is more likely wrong than right.
 DOUBTFUL = 0.5
+#: People forget a tag more often than they give a wrong one.
+WRONG_PER_MISSING = 0.25
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,9 @@ def rank_suspects(base: AdaptedModel, names: Sequence[ClassName], data: FeatureS
 
 def _doubtful_tags(data: FeatureSet, log_odds: Tensor) -> list[Suspect]:
     """All that are more likely wrong than right, and at least as many as there are images."""
-    doubts, places = log_odds.where(~data.labels, -log_odds).sigmoid().flatten().sort(descending=True, stable=True)
+    # A tag can be wrong on any image, but missing only from those that show it, so a given tag is likelier to be right.
+    given_is_wrong = (WRONG_PER_MISSING * data.labels.float().mean(0)).log() - log_odds
+    doubts, places = log_odds.where(~data.labels, given_is_wrong).sigmoid().flatten().sort(descending=True, stable=True)
     count = max(int((doubts > DOUBTFUL).sum()), len(data))
     cells = (divmod(place, len(data.classes)) for place in places[:count].tolist())
     return [

@@ -10,7 +10,10 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score
 
 from peft_empl import PromptClassifier, add, check, compose, edit, fit
+from peft_empl.backbones.layers import POOLED
 from peft_empl.classifier.classifier import model_and_encoder
+from peft_empl.heads.head import NameFeatures
+from peft_empl.heads.tags import fit_tag_weights
 
 TAGS = ["blue", "green", "red"]
 SETS = [list(tags) for count in range(4) for tags in itertools.combinations(TAGS, count)]
@@ -135,3 +138,21 @@ def test_evaluate_reports_each_tag_and_every_wrong_set(joint, cli, tmp_path):
 def test_tags_are_no_view_of_a_product(clip, joint):
     with pytest.raises(ValueError, match="Tags cannot be one view"):
         compose([joint, fit(tagged(range(2)), model=clip.folder, max_steps=0, view="other")])
+
+
+def test_a_tags_probability_does_not_depend_on_the_names_beside_it(joint):
+    classifier, images = PromptClassifier.from_pretrained(joint), [painted(one, 99) for one in SETS]
+    among_all = classifier.predict_proba(images, [*TAGS, "owl"])
+    torch.testing.assert_close(classifier.predict_proba(images, ["red"]), among_all[:, 2:3])
+    torch.testing.assert_close(classifier.predict_proba(images, ["owl"]), among_all[:, 3:])
+
+
+def test_a_shift_of_all_an_images_logits_is_fitted_away():
+    generator, names = torch.Generator().manual_seed(0), torch.eye(16)[:8] + torch.eye(16)[8]
+    present = torch.rand(400, 8, generator=generator) < 0.2
+    features = 0.03 * torch.randn(400, 16, generator=generator) + torch.eye(16)[15]
+    features[:, :8] += 0.05 * present
+    features[:, 8] *= 5  # which every name shares
+    weights = fit_tag_weights(features, present, NameFeatures(names, names, 100.0, 0.0), POOLED, ())[0]
+    assert weights.name_level_weight == pytest.approx(-weights.name_weight, rel=0.1)
+    assert weights.name_weight > 0.3
