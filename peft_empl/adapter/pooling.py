@@ -58,8 +58,8 @@ def set_pool(model: AdaptedModel, view: str, pool: FeatureSet) -> str:
     statistics = measure(((layers.scaled(x, size), soft.row_weight * labels) for x, labels in chunks), len(names))
     weights = replace(
         weights,
-        prompt_weight=weights.prompt_weight / 2,
-        statistics_weight=weights.statistics_weight / 2 + OUTPUT_WEIGHT,
+        prompt_weight=weights.prompt_weight * (1 - soft.trust / 2),
+        statistics_weight=weights.statistics_weight * (1 - soft.trust / 2) + soft.trust * OUTPUT_WEIGHT,
         usual_output=min(max(soft.usual_output, 0.01), 0.99),
         usual_output_among=len(names),
         novelty=None,

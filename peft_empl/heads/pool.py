@@ -16,6 +16,8 @@ FIRST_WEIGHT, OUTPUT_WEIGHT = 0.55, 9.0
 ROW_WEIGHT, MAX_SOFT_COUNT = 0.133, 8.0
 #: The pull toward even classes grows between these, as the share of the classes that the pool seems to use does.
 PULLS, SHARES_IN_USE = (0.3, 4.0), (0.6, 0.85)
+#: Trust in the pool grows from 0 to 1 between these, as its images predict each other's pseudo-labels.
+TRUSTED_OUTPUTS = (0.32, 0.63)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class SoftLabels:
     row_weight: float
     #: The mean left-out output for an image's likeliest class.
     usual_output: float
+    #: From 0 to 1. Where the classes form no clusters, the first probabilities are the better guide.
+    trust: float
 
 
 def soft_labels(
@@ -49,17 +53,23 @@ def soft_labels(
     anchor_labels, first = torch.nn.functional.one_hot(anchors, num_classes), first_logits.log_softmax(1)
     del x
 
-    def spread(pull: float) -> tuple[Tensor, Tensor]:
-        labels = _balanced(first, pull)
+    def spread(pull: float, trust: float) -> tuple[Tensor, float]:
+        labels = _balanced(first, trust * pull)
         for _ in range(ROUNDS):
             outputs = left_out(torch.cat([labels, anchor_labels]))[:count].float()  # no image confirms itself
-            labels = (labels + _balanced(FIRST_WEIGHT * first + OUTPUT_WEIGHT * outputs, pull)) / 2
-        return labels, outputs
+            logits = first.lerp(FIRST_WEIGHT * first + OUTPUT_WEIGHT * outputs, trust)
+            labels = (labels + _balanced(logits, trust * pull)) / 2
+        return labels, outputs.gather(1, labels.argmax(1, keepdim=True)).mean().item()
 
-    in_use = torch.special.entr(spread(1.0)[0].mean(0)).sum().exp().item() / num_classes
-    evenness = min(max((in_use - SHARES_IN_USE[0]) / (SHARES_IN_USE[1] - SHARES_IN_USE[0]), 0), 1)
-    labels, outputs = spread(PULLS[0] + (PULLS[1] - PULLS[0]) * evenness**2)
-    return SoftLabels(labels, row_weight, outputs.gather(1, labels.argmax(1, keepdim=True)).mean().item())
+    trial, output = spread(1.0, 1.0)
+    trust = _ramp((output - 1 / num_classes) / (1 - 1 / num_classes), *TRUSTED_OUTPUTS)
+    evenness = _ramp(torch.special.entr(trial.mean(0)).sum().exp().item() / num_classes, *SHARES_IN_USE)
+    labels, output = spread(PULLS[0] + (PULLS[1] - PULLS[0]) * evenness**2, trust)
+    return SoftLabels(labels, row_weight, output, trust)
+
+
+def _ramp(value: float, low: float, high: float) -> float:
+    return min(max((value - low) / (high - low), 0), 1)
 
 
 def _balanced(logits: Tensor, pull: float) -> Tensor:

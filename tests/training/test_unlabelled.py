@@ -28,6 +28,14 @@ def test_soft_labels_mend_noisy_first_answers(present):
     assert (after.argmax(1) == labels).float().mean() > 0.95
 
 
+def test_a_pool_without_clusters_leaves_the_first_answers_alone():
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(6).repeat_interleave(torch.arange(6) * 12 + 4)
+    first = 3 * F.one_hot(labels, 6) + torch.randn(len(labels), 6, generator=generator)
+    soft = soft_labels([torch.randn(len(labels), 256, generator=generator)], first, POOLED, 256, None, 0.04)
+    assert soft.trust < 0.25
+    assert (soft.probabilities.argmax(1) == first.argmax(1)).float().mean() > 0.95
+
+
 def test_a_pool_is_one_part_that_the_next_replaces_and_that_can_be_removed(clip, cli, tmp_path):
     plain = add(clip.folder, rows(count=2))
     once, twice = add(plain, unlabelled=pile()), add(add(plain, unlabelled=pile(["owl"])), unlabelled=pile())
