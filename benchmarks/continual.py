@@ -8,7 +8,7 @@ from tables import Table, mean
 
 from peft_empl import compose
 
-parser = flags(__doc__, methods=["algebra", "algebra, regularised", DEFAULTS])
+parser = flags(__doc__, seeds=(0, 1, 2), methods=["algebra", "algebra, regularised", DEFAULTS])
 parser.add_argument("--tasks", type=int, default=10)
 args = parser.parse_args()
 runner, train, test = Runner(args), load(args.dataset, "train"), load(args.dataset, "test")
@@ -39,6 +39,6 @@ def scores(history):
 table = Table("recipe and adapter", "average", "last")
 table.row("zero-shot", [scores([None] * args.tasks)])
 for method in args.methods:
-    runs = [adapters(method, seed) for seed in args.seeds]
+    runs = [adapters(method, seed) for seed in runner.seeds_of(method)]
     for name in runs[0]:
         table.row(f"{method}: {name}", [scores(run[name]) for run in runs])

@@ -14,7 +14,7 @@ from peft_empl.evaluation.metrics import Pairs
 
 VIEWS = ("attribute", "object")
 
-parser = flags(__doc__, methods=["algebra", "algebra, regularised", DEFAULTS])
+parser = flags(__doc__, seeds=(0, 1, 2), methods=["algebra", "algebra, regularised", DEFAULTS])
 parser.add_argument("--pair_template", default="{attribute} {object}")
 args = parser.parse_args()
 runner = Runner(args)
@@ -57,6 +57,6 @@ def scores(adapter):
 table = Table("recipe and adapter", *VIEWS, "best seen", "best unseen", "best HM", "AUC")
 table.row("zero-shot", [scores(None)])
 for method in args.methods:
-    runs = [adapters(method, seed) for seed in args.seeds]
+    runs = [adapters(method, seed) for seed in runner.seeds_of(method)]
     for name in runs[0]:
         table.row(f"{method}: {name}", [scores(run[name]) for run in runs])

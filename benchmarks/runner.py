@@ -105,6 +105,10 @@ class Runner:
         folders = {name: self.args.data / name for name in self.args.sets}
         return {name: (load(folder, "train"), load(folder, "test")) for name, folder in folders.items()}
 
+    def seeds_of(self, method: str) -> list[int]:
+        """Input tokens are slow, so in the papers' protocols they get only the first seed."""
+        return self.args.seeds if method == DEFAULTS else self.args.seeds[:1]
+
     def tuning_splits(self, sets: Sequence[str]) -> dict[str, tuple[LabelledImages, LabelledImages]]:
         return {name: load(self.args.data / name, "train").hold_out(1 / 3, seed=0) for name in sets}
 

@@ -93,4 +93,4 @@ table = Table("method", *(f"{size}: {metric}" for size in sizes for metric in ("
 for name in runs[0][0]:
     table.row(name, [[figure for found in run for figure in found[name]] for run in runs])
 print()
-Table("", "removed tags among twice as many suspects").row("`check`", list(map(removed_tags_found, args.seeds)))
+Table("method", "removed tags among twice as many suspects").row("`check`", list(map(removed_tags_found, args.seeds)))

@@ -53,6 +53,6 @@ def scores(adapter):
 table = Table("recipe and adapter", *groups, "all")
 table.row("zero-shot", [scores(None)])
 for method in args.methods:
-    runs = [adapters(method, seed) for seed in args.seeds]
+    runs = [adapters(method, seed) for seed in runner.seeds_of(method)]
     for name in runs[0]:
         table.row(f"{method}: {name}", [scores(run[name]) for run in runs])

@@ -25,7 +25,7 @@ optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.
 for step in range(15):
     output = model(input_ids=inputs["input_ids"], image_embeds=features, labels=torch.tensor(digits.target[:24]))
     terms = output.loss_terms
-    loss = terms["task"] + 8 * terms["pull"] - 0.01 * min(step / 5, 1) * terms["energy"]  # the energy fades in
+    loss = terms["task"] + 2 * terms["pull"] - 0.01 * min(step / 5, 1) * terms["energy"]  # the energy fades in
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

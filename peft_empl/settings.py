@@ -9,7 +9,7 @@ from .bounds import Flag, Weight, check, within
 
 MAX_CLASSES = 100_000
 MAX_SAMPLES = 1000
-DEFAULT_PULL = 8.0
+DEFAULT_PULL = 2.0
 #: Settings that deep context does not have.
 INPUT_TOKEN_SETTINGS = (
     *("num_virtual_tokens", "num_prompts", "class_position", "vocab_energy", "learner", "context_dropout"),
@@ -75,7 +75,7 @@ SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
 
 _WITHOUT_EMPL = {"empl_weight": 0.0, "num_unseen": 0, "frozen_pull": 0.0}
 PRESETS: dict[str, dict[str, Any]] = {
-    "deep": {"deep_layers": 4, "deep_tokens": 8, **_WITHOUT_EMPL, "frozen_pull": 8.0, "classes_per_step": 128},
+    "deep": {"deep_layers": 4, "deep_tokens": 8, **_WITHOUT_EMPL, "frozen_pull": 2.0, "classes_per_step": 128},
     "empl": {},
     "coop": _WITHOUT_EMPL,
     "proda": {

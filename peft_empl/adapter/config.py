@@ -60,7 +60,7 @@ class EMPLConfig(_Written, Settings, PeftConfig):
         regularizer_weight: Its weight in the loss.
         regularizer_samples: The other view's labels drawn for a step.
         pair_template: The text of a pair of views, such as "{color} coloured {object}".
-        frozen_pull: The weight of the anchor loss, which holds each text feature near the frozen model's. None: 8,
+        frozen_pull: The weight of the anchor loss, which holds each text feature near the frozen model's. None: 2,
             or 0 where `empl_weight` and `num_unseen` are both 0.
         tokenizer: For a base model whose tokenizer is not found by its name. It is not saved.
     """

@@ -45,6 +45,8 @@ def _from_format_1(values: Values) -> Values:
 def _from_format_2(values: Values, has_image_labels: bool) -> None:
     """It had one shape of input tokens for all the parts, and a row of them even for a pool."""
     base, parts = values["base"], values["parts"]
+    if values["frozen_pull"] is None and (values["empl_weight"] or values["num_unseen"]):
+        values["frozen_pull"] = 8.0  # its default
     layout = {name: base.pop(name) for name in ("prefix_ids", "init_ids", "projector_rank", "vocab_size")} | {
         "kind": "tokens",
         "prompts": values["num_prompts"],

@@ -9,7 +9,7 @@ from ..settings import preset
 
 FULL_SHOTS = 16
 #: The steps and the learning rate at one image a class, and from `FULL_SHOTS` upward.
-TOKEN_SCHEDULE, DEEP_SCHEDULE = ((7.5, 0.0125), (30, 0.05)), ((40, 0.1), (40, 0.1))
+TOKEN_SCHEDULE, DEEP_SCHEDULE = ((7.5, 0.0125), (30, 0.05)), ((40, 0.1), (60, 0.1))
 
 #: What a preset of `EMPLConfig` needs from the optimiser.
 PRESETS: dict[str, dict[str, Any]] = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tiny import ROOT, picture, rows
 
-from peft_empl import PromptClassifier, compose, fit
+from peft_empl import EMPLConfig, PromptClassifier, compose, fit
 from peft_empl.adapter.records import FORMAT_VERSION
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -19,7 +19,7 @@ def folder(request):
 
 
 @pytest.mark.parametrize(
-    "name", [*(f"format-{version}" for version in range(1, FORMAT_VERSION + 1)), "format-2/product"]
+    "name", [*(f"format-{version}" for version in range(1, FORMAT_VERSION + 1)), "format-2/product", "format-3/tags"]
 )
 def test_a_saved_adapter_keeps_its_classes_and_scores(clip, name):
     expected = json.loads((FIXTURES / name / "expected.json").read_text())
@@ -31,6 +31,13 @@ def test_a_saved_adapter_keeps_its_classes_and_scores(clip, name):
         assert found.flatten().tolist() == pytest.approx(case["probabilities"], abs=1e-4)
     for kind, answer in expected.get("or_none", {}).items():
         assert classifier.predict(picture(kind, 1), allow_none=True) == answer
+
+
+@pytest.mark.parametrize(("version", "pull"), [(1, 0), (2, 8)])
+def test_an_adapter_keeps_the_anchor_loss_of_its_release(version, pull):
+    config = json.loads((FIXTURES / f"format-{version}/adapter_config.json").read_text())
+    config |= {"empl_weight": 0.01, "num_unseen": 4, **({"frozen_pull": None} if version > 1 else {})}
+    assert EMPLConfig.from_peft_type(**config).pull_weight == pull
 
 
 def test_a_changed_constant_leaves_a_saved_adapter_alone(clip, monkeypatch):

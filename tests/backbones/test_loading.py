@@ -11,8 +11,9 @@ import safetensors.torch
 import torch
 import transformers
 from huggingface_hub import CommitOperationAdd, HfApi
+from tiny import rows
 
-from peft_empl import PromptClassifier, compose
+from peft_empl import PromptClassifier, add, compose
 from peft_empl.backbones import hub as hub_module
 from peft_empl.backbones.loading import commit_of, find_tokenizer, load_base_model, load_processor
 
@@ -49,6 +50,14 @@ def test_a_commit_is_known_and_loads_again_after_main_has_moved(hub, clip, other
         assert (model.name_or_path, commit_of(model), has_weights_of(model, clip)) == ("me/clip", first, True)
         assert has_weights_of(load_base_model("me/clip")[0], other_clip)
     assert commit_of(clip.model()) is commit_of(load_base_model(clip.folder)[0]) is None
+
+
+def test_an_adapter_stays_on_the_commit_that_it_was_made_on(hub, clip, other_clip, tmp_path):
+    first = publish(files_of(clip))
+    add("me/clip", rows()).save_pretrained(tmp_path / "adapter")
+    publish(files_of(other_clip))
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["revision"] == first
+    assert has_weights_of(PromptClassifier.from_pretrained(tmp_path / "adapter").model, clip)
 
 
 def test_with_no_network_a_cached_model_asks_once(hub, clip, tmp_path):

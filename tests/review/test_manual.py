@@ -88,6 +88,14 @@ def test_the_recipe_for_several_columns(run):
     assert {row["colour"] for row in answers} <= {"red", "blue"}
 
 
+def test_the_recipe_for_many_images(run):
+    write_folder(Path("photos"), ["cat", "owl"], count=330)
+    section = (ROOT / "docs/data.md").read_text(encoding="utf-8").split("\n## Many images\n")[1].split("\n## ")[0]
+    for line in commands_in(section):
+        run(line)
+    assert Path("answers.csv").read_text(encoding="utf-8-sig").count(",owl,") == 330
+
+
 def test_the_recipe_for_descriptions(run):
     for folder, code in zip(sorted(write_folder(Path("stock"), ["cat", "owl"]).iterdir()), "12", strict=True):
         folder.rename(f"stock/SKU-{code}")

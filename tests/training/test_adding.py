@@ -113,5 +113,14 @@ def test_a_format_1_adapter_takes_images_and_says_what_it_cannot_do(clip):
         grown = add(FORMAT_1, labelled(("cat", 0, "owl"), ("owl", 0, "owl")), base_model=clip.folder)
     counts = dict(zip(grown.classes, grown.counts("label").tolist(), strict=True))
     assert counts == {"cat": 8, "golden_retriever": 4, "AnnualCrop": 4, "owl": 1}
-    assert recipe(grown)["centring"] == 0
-    assert "empl_layer_means" not in grown.written()[1]
+    assert grown.model_of("label").statistics.size == 24  # the pooled feature alone
+    again, before = (scores(one, base_model=clip.folder) for one in (compose([grown], remove=["added"]), FORMAT_1))
+    torch.testing.assert_close(again, before)
+
+
+def test_a_class_of_nothing_but_copies_is_kept_by_name(clip):
+    images = labelled(("cat", 0, "cat"), ("owl", 0, "owl"), ("owl", 0, "lamp"))
+    with pytest.warns(UserWarning, match="again under another label"):
+        adapter = add(clip.folder, images)
+    assert sorted(adapter.classes) == ["cat", "lamp", "owl"]
+    assert adapter.counts("label").sum() == 2

@@ -11,7 +11,7 @@ from peft_empl.data.labelled import LabelledImages
 
 
 def context_in(folder):
-    return Adapter.load(folder).written()[1]["empl_context"]
+    return Adapter.load(folder).parts[0].context.tensors[0]
 
 
 def test_training_lowers_the_loss_and_leaves_the_base_model(base, tmp_path):
@@ -63,8 +63,10 @@ def test_a_killed_run_resumes_to_the_same_adapter(clip, tmp_path):
     assert PromptClassifier.from_pretrained(tmp_path / "killed/checkpoint-4").predict(picture("cat", 99)) == "cat"
 
 
-def test_two_processes_give_the_single_process_adapter(siglip, cli, tmp_path):
+@pytest.mark.parametrize("preset", ["deep", "empl"])
+def test_two_processes_give_the_single_process_adapter(siglip, cli, tmp_path, preset):
     flags = ["--model", siglip.folder, "--dataset", write_folder(tmp_path / "data"), "--max_steps", 3]
+    flags += ["--preset", preset]
     printed = launch_two(
         "examples/train.py", *flags, "--output_dir", tmp_path / "two", PEFT_EMPL_CACHE=str(tmp_path / "cache")
     )
