@@ -12,10 +12,12 @@ from tables import Table
 from peft_empl import compose
 
 VIEWS = ("attribute", "object")
+LINEAR, REGULARISED = "the linear composite", "the same with the multi-view regulariser"
 
 parser = flags(__doc__, seeds=(0, 1, 2))
 parser.add_argument("--shots", type=int, nargs="+", default=[2, 8])
 parser.add_argument("--tuning", action="store_true", help="test on the training rows that were not drawn")
+parser.add_argument("--multi_view", action="store_true", help="add linear composites, plain and with that regulariser")
 args = parser.parse_args()
 runner = Runner(args)
 train, test = ({view: load(args.dataset, split, view) for view in VIEWS} for split in ("train", "test"))
@@ -50,10 +52,28 @@ def scores(shots, seed):
     for name, own in prompts.items():
         product = compose([runner.with_statistics(prompt, rows[view]) for prompt, view in zip(own, VIEWS, strict=True)])
         answers[name] = runner.model(product).logits(features, pairs).argmax(1)
+    if args.multi_view:
+        regularised = [
+            runner.train_method(
+                DEFAULTS,
+                rows[view],
+                seed,
+                view=view,
+                regularizer="multi_view",
+                regularizer_words=train[other].classes,
+                pair_template="{attribute} {object}",
+            )
+            for view, other in zip(VIEWS, reversed(VIEWS), strict=True)
+        ]
+        for name, parts in {LINEAR: prompts["the default"], REGULARISED: regularised}.items():
+            answers[name] = runner.model(compose(parts, method="linear")).logits(features, pairs).argmax(1)
     return {name: runner.share(chosen == truth, asked["object"]) for name, chosen in answers.items()}
 
 
 runs = [[scores(shots, seed) for shots in args.shots] for seed in args.seeds]
 table = Table("images a class", *map(str, args.shots))
-for name in runs[0][0]:
-    table.row(name, [[found[name] for found in run] for run in runs])
+by_row = {name: [[found[name] for found in run] for run in runs] for name in runs[0][0]}
+for name, of_seeds in by_row.items():
+    table.row(name, of_seeds)
+if args.multi_view:
+    table.gain("the regulariser's gain", by_row[REGULARISED], by_row[LINEAR])

@@ -22,10 +22,10 @@ def fit_gate(
 ) -> ClassWeights:
     """Each round takes a third of the classes for names only, and holds out a fifth of the others' images."""
     num_classes, generator = len(texts.frozen), torch.Generator().manual_seed(0)
-    signs, is_trained = [], []
+    signs, is_trained, num_named = [], [], max(num_classes // 3, 1)
     for _ in range(ROUNDS if num_classes > 2 else 0):
         rows = torch.randperm(len(x), generator=generator)[:MAX_ROWS]
-        named = (torch.randperm(num_classes, generator=generator) < max(num_classes // 3, 1))[labels[rows]]
+        named = (torch.randperm(num_classes, generator=generator) < num_named)[labels[rows]]
         held_out = (torch.rand(len(x), generator=generator) < 0.2)[groups[rows]]
         known, asked = rows[~named & ~held_out], rows[named | held_out]
         if len(known) and len(asked):
@@ -37,8 +37,9 @@ def fit_gate(
     if not signs or (targets := torch.cat(is_trained).double()[:, None]).std(correction=0) == 0:
         return weights
 
-    # Both kinds count alike, and all the rounds together as much as the images do.
-    row_weights = len(x) / 2 * (targets / targets.sum() + (1 - targets) / (1 - targets).sum())
+    # Each class counts alike, as in the names' own log-odds, and all the rounds together as much as the images do.
+    share = num_named / num_classes
+    row_weights = len(x) * ((1 - share) * targets / targets.sum() + share * (1 - targets) / (1 - targets).sum())
     usual = (weights.gate_name_weight, weights.gate_output_weight, weights.gate_distance_weight)
     fitted, bias = fit_logistic(
         torch.cat(signs).double()[:, None], targets, row_weights, x.new_zeros(()), usual, SPREADS
