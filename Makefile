@@ -43,5 +43,7 @@ model-cards: .venv/installed
 	$(EUROSAT) --output_dir runs/cards/eurosat-second-half --classes \
 		pasture_land permanent_crop_land residential_buildings river sea_or_lake
 	$(BIN)/peft-empl compose runs/cards/eurosat-*-half --output_dir runs/cards/eurosat-composite
+	$(BIN)/peft-empl train --dataset $(DATA)/voc2007 --output_dir runs/cards/voc-tags
+	$(BIN)/peft-empl train --dataset $(DATA)/fashion --label_column attribute object --output_dir runs/cards/fashion-product
 	mkdir -p model_cards
 	for folder in runs/cards/*; do cp $$folder/README.md model_cards/$$(basename $$folder).md; done

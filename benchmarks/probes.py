@@ -63,11 +63,11 @@ class Probe(NamedTuple):
 
 
 STRENGTHS = [(10.0**power,) for power in range(5)]
-AFFINITIES = list(product((1, 3, 10, 30, 100), (1, 3, 10, 30)))
+AFFINITIES = list(product((1, 3, 10, 30, 100, 300, 1000), (1, 3, 10, 30, 100)))
 PROBES = {
     "logistic regression": Probe(logistic_regression, STRENGTHS),
     "logistic regression, our feature": Probe(logistic_regression, STRENGTHS, all_layers=True),
     "Tip-Adapter": Probe(tip_adapter, AFFINITIES),
     "Tip-Adapter-F": Probe(tip_adapter, [(*pair, 20) for pair in AFFINITIES]),
-    "LP++": Probe(lp_plus_plus, [(10,), (30,), (100,), (300,), (1000,)]),
+    "LP++": Probe(lp_plus_plus, [(10,), (30,), (100,), (300,), (1000,), (3000,)]),
 }
