@@ -96,6 +96,9 @@ class Context(ABC):
         """For each prompt and each of its input tokens, the vocabulary's nearest entries by cosine."""
         return []
 
+    def prepare(self, encoder: TextEncoder, names: Sequence[TokenIds]) -> None:  # noqa: B027 (optional)
+        """Before training on these names: do once the work that its steps share with the frozen features."""
+
     def perturbed(self, dropout: float) -> Self:
         """As one training step sees it."""
         return self

@@ -5,7 +5,7 @@ Each part is a change from the frozen model, so parts combine by their sum.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -127,6 +127,12 @@ class DeepContext(Context):
         with torch.autocast(encoder.backbone.device.type, enabled=False):
             features = encoder.backbone.project(self.pooled_states(encoder, names, prompts))
         return unit(features).unflatten(0, (len(names), -1))
+
+    def prepare(self, encoder: TextEncoder, names: Sequence[TokenIds]) -> None:
+        """The frozen features follow from the pass that the steps will keep, which spares a second one."""
+        if self.inputs is None:
+            frozen = replace(self, learned=(), weights=())
+            encoder.remembered(str(self.opening), names, lambda new: frozen.encode(encoder, new)[:, 0], set(names))
 
     def pooled_states(
         self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None

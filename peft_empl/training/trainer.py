@@ -166,6 +166,9 @@ class EMPLTrainer(Trainer):
         model, view, before = self.adapted, self._view, self.adapted.snapshot()
         rows, names = self.check_data()
         data, model.left_out = self.encode(rows), list(getattr(rows, "left_out", []))
+        if self.takes_steps:
+            texts = [text for name in model.described(names, view)[0] for text in name.texts]
+            model.context(view).prepare(model.text, texts)
         if self.args.class_statistics:
             self.counted = add_images(model, view, names, data)
         else:

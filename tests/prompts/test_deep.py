@@ -186,3 +186,16 @@ def test_it_composes_with_input_tokens_and_comes_apart_again(clip, parts, tmp_pa
         PromptClassifier.from_pretrained(alone).predict_proba(images), deep.predict_proba(images)
     )
     assert (alone.config.num_virtual_tokens, alone.config.deep_layers) == (None, 3)
+
+
+def test_training_runs_each_text_through_the_tower_once(base, tmp_path, monkeypatch):
+    monkeypatch.setenv("PEFT_EMPL_CACHE", str(tmp_path / "cache"))
+    trainer, passes = base.trainer(tmp_path, max_steps=3, **DEEP, num_unseen=0, frozen_pull=2.0), []
+    backbone = trainer.adapted.backbone
+    backbone.text_model.encoder.layers[0].mlp.register_forward_hook(lambda *_: passes.append(1))
+    trainer.train()
+    assert len(passes) == 1
+    model = trainer.adapted
+    found = model.frozen_features(model.class_names(CLASSES), model.zero_shot_opening())
+    texts = base.text([f"a photo of a {name}" for name in ("cat", "golden retriever", "annual crop")])
+    torch.testing.assert_close(found, F.normalize(base.model().get_text_features(**texts).pooler_output))
