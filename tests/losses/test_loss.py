@@ -56,7 +56,7 @@ def test_the_pull_is_toward_the_frozen_features_of_trained_and_unseen_names(base
         frozen = model(**base.inputs([f"a photo of a {word}" for word in words])).text_embeds
     found, distance = terms(base, model), 1 - F.cosine_similarity(tuned, frozen).mean()
     assert distance > 1e-3
-    torch.testing.assert_close(found["loss"], found["task"] + 8 * distance)
+    torch.testing.assert_close(found["loss"], found["task"] + 2 * distance)
 
 
 @pytest.mark.parametrize(("settings", "pulled"), [({}, True), (COOP, False), ({**COOP, "frozen_pull": 2}, True)])
@@ -134,7 +134,7 @@ def test_the_class_agnostic_regulariser_leaves_out_the_classes(base):
         found["regularizer"], F.cross_entropy(prompted, hard_logits(base, support, "a {}").argmax(1))
     )
     weight = active_model(model).config.empl_weight
-    others = found["task"] - weight * found["energy"] + 8 * found["pull"]
+    others = found["task"] - weight * found["energy"] + 2 * found["pull"]
     torch.testing.assert_close(found["loss"], others + 2 * found["regularizer"])
 
 

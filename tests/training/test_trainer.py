@@ -36,7 +36,8 @@ def test_a_step_of_the_trainer_is_a_step_of_a_plain_loop(base, tmp_path):
     pixels = base.processor.image_processor(list(data["image"]), return_tensors="pt")
     labels = torch.tensor(list(data["label"]))
     model(**base.text(["cat", "golden retriever", "annual crop"]), **pixels, labels=labels).loss.backward()
-    torch.testing.assert_close(context_in(tmp_path), context_of(model) - context_of(model).grad, atol=1e-5, rtol=1e-4)
+    (stepped,) = context_of(model) - context_of(model).grad  # of its one part
+    torch.testing.assert_close(context_in(tmp_path), stepped, atol=1e-5, rtol=1e-4)
 
 
 def test_the_same_seed_gives_the_same_adapter(clip, tmp_path):
