@@ -12,6 +12,7 @@ import torch
 import transformers
 from huggingface_hub import CommitOperationAdd, HfApi
 from tiny import rows
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from peft_empl import PromptClassifier, add, compose
 from peft_empl.backbones import hub as hub_module
@@ -96,6 +97,8 @@ def test_pillow_resizes_even_where_transformers_prefers_torchvision(clip, monkey
     preferred = transformers.AutoProcessor.from_pretrained(clip.folder)
     preferred.image_processor = type("CLIPImageProcessor", (), {})()
     monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda *_, **__: preferred)
+    # Some versions export this class only where torchvision is installed.
+    monkeypatch.setattr("transformers.AutoImageProcessor", AutoImageProcessor)
     found = load_base_model(clip.folder)[1].image_processor
     assert (type(found), found.crop_size["height"]) == (transformers.CLIPImageProcessorPil, 16)
 

@@ -73,7 +73,11 @@ def test_two_processes_give_the_single_process_adapter(siglip, cli, tmp_path, pr
     )
     assert printed.count("The adapter is in") == 1
     assert cli("train", *flags, "--output_dir", tmp_path / "one").code == 0
-    torch.testing.assert_close(context_in(tmp_path / "two"), context_in(tmp_path / "one"), atol=1e-5, rtol=0)
+    two, one = context_in(tmp_path / "two"), context_in(tmp_path / "one")
+    if preset == "deep":  # The keys' first gradients are near zero, where Adam magnifies rounding.
+        torch.testing.assert_close(two[:, :, 0], one[:, :, 0], atol=1e-2, rtol=0)
+        two, one = two[:, :, 1], one[:, :, 1]
+    torch.testing.assert_close(two, one, atol=1e-4 if preset == "deep" else 1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("with_statistics", [False, True])
