@@ -62,7 +62,7 @@ def gap_plot(gaps: Mapping[str, Mapping[str, Tensor]]) -> Figure:
         by_image: "spread by image",
         by_class: "spread by class",
     }.items():
-        axes.set_xticks(range(len(gaps)), list(gaps), parse_math=False)
+        axes.set_xticks(range(len(gaps)), list(gaps), rotation=20, ha="right", parse_math=False)
         axes.set(title=title, xlim=(-0.6, len(gaps) - 0.4))
     return figure
 
