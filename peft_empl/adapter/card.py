@@ -85,6 +85,7 @@ def settings_of(adapter: "Adapter") -> dict[str, Any]:
     shown = (
         {"context": " and ".join(kinds) or None}
         | asdict(settings)
+        | {"view": " and ".join(adapter.views) or settings.view}
         | {"multi_label": adapter.multi_label, "label_threshold": adapter.label_threshold}
     )
     off = {

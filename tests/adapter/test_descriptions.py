@@ -111,6 +111,7 @@ def test_several_columns_are_one_command_that_encodes_once(clip, cli, catalogue,
     assert (outcome.code, len(encoded)) == (0, 20)
     both = PromptClassifier.from_pretrained(tmp_path / "out")
     assert both.predict(picture("boat", 99)) == "blue hat"
+    assert "| view | colour and type |" in (tmp_path / "out" / "README.md").read_text()
     alone = fit(catalogue, model=clip.folder, label_column="type", max_steps=2)
     torch.testing.assert_close(both.predict_proba(ASKED, view="type"), alone.predict_proba(ASKED))
 
