@@ -5,7 +5,7 @@ from dataclasses import replace
 from runner import Runner, flags
 from tables import print_by_set
 
-from peft_empl.adapter.editing import with_descriptions
+from peft_empl.adapter.changing.editing import with_descriptions
 
 parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[1, 4])

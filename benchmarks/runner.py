@@ -20,7 +20,7 @@ from torch import Tensor
 import peft_empl
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments
 from peft_empl.adapter.adapter import Adapter
-from peft_empl.adapter.learning import add_images, add_names, set_task
+from peft_empl.adapter.changing.learning import add_images, add_names, set_task
 from peft_empl.adapter.model import AdaptedModel
 from peft_empl.adapter.opening import open_model
 from peft_empl.backbones.loading import DEFAULT_MODEL, load_processor

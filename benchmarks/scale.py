@@ -22,8 +22,8 @@ from peft import get_peft_model
 from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
-from peft_empl.adapter.learning import add_images
-from peft_empl.adapter.pooling import set_pool
+from peft_empl.adapter.changing.learning import add_images
+from peft_empl.adapter.changing.pooling import set_pool
 from peft_empl.backbones.engines import bfloat16_pays
 from peft_empl.backbones.loading import DEFAULT_MODEL, load_processor
 from peft_empl.classifier.classifier import model_and_encoder

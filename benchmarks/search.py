@@ -23,7 +23,7 @@ from sklearn.metrics import average_precision_score
 from tables import Table, print_by_set
 from torch import Tensor
 
-from peft_empl.adapter.learning import add_images
+from peft_empl.adapter.changing.learning import add_images
 from peft_empl.adapter.model import AdaptedModel
 from peft_empl.adapter.opening import open_model
 from peft_empl.data.features import Batch, FeatureSet, ImageEncoder

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .adapter.adding import add
-    from .adapter.editing import edit
+    from .adapter.changing.adding import add
+    from .adapter.changing.editing import edit
     from .classifier import PromptClassifier, sort_images
     from .review.checking import check
     from .training.arguments import EMPLTrainingArguments
@@ -35,10 +35,10 @@ _HOMES = {
     "EMPLTrainer": "training.trainer",
     "EMPLTrainingArguments": "training.arguments",
     "PromptClassifier": "classifier",
-    "add": "adapter.adding",
+    "add": "adapter.changing.adding",
     "compose": "training.composing",
     "check": "review.checking",
-    "edit": "adapter.editing",
+    "edit": "adapter.changing.editing",
     "fit": "training.job",
     "sort_images": "classifier",
 }

@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.util import resolve_name
 
+import pytest
 from tiny import ROOT
 
 LAYERS = [
@@ -14,15 +16,23 @@ LAYERS = [
 ]
 
 
-def test_each_folder_imports_only_from_those_above_it():
-    upward = [
-        f"{file.relative_to(ROOT)} imports {node.module}"
-        for file in (ROOT / "peft_empl").glob("*/*.py")
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
-        if isinstance(node, ast.ImportFrom)
-        and node.level == 2
-        and LAYERS.index(node.module.partition(".")[0]) >= LAYERS.index(file.parent.name)
-    ]
+ADAPTER_LAYERS = ["parts", "overlap", "storage", "adapter", "views", "model", "opening", "changing"]
+
+
+@pytest.mark.parametrize(("package", "layers"), [("peft_empl", LAYERS), ("peft_empl.adapter", ADAPTER_LAYERS)])
+def test_each_folder_imports_only_from_those_above_it(package, layers):
+    def layer(module):
+        name = module.removeprefix(f"{package}.").partition(".")[0]
+        return layers.index(name) if module.startswith(f"{package}.") and name[0] != "_" else None
+
+    upward = []
+    for file in ROOT.joinpath(*package.split(".")).rglob("*.py"):
+        module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level and layer(module) is not None:
+                imported = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+                if (layer(imported) or 0) > layer(module):
+                    upward.append(f"{module} imports {imported}")
     assert upward == []
 
 

@@ -21,13 +21,13 @@ from ..heads.tasks import SINGLE_LABEL, TAGS, Model, Task
 from ..prompts.kinds import scaled_weights
 from ..prompts.names import ClassList
 from ..settings import Settings, checked_settings
-from .card import Result, is_on_hub, render_card
-from .config import EMPLConfig, origin_of, records_of
-from .files import CONFIG_FILE, WEIGHTS_FILE, card_header, find_file, save_adapter, upload
-from .formats import SAVED_PREFIX, Tensors, checked_tensors, read_parts, write_parts
 from .overlap import Labelling, find_redundant
 from .parts import CountedImages, Part
-from .records import AdapterRecord, Origin, Records, check_size
+from .storage.card import CardFacts, Result, is_on_hub, render_card
+from .storage.config import EMPLConfig, origin_of, records_of
+from .storage.files import CONFIG_FILE, WEIGHTS_FILE, card_header, find_file, save_adapter, upload
+from .storage.formats import SAVED_PREFIX, Tensors, checked_tensors, read_parts, write_parts
+from .storage.records import AdapterRecord, Origin, Records, check_size
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -268,8 +268,21 @@ class Adapter(AdapterRecord):
         files = self._files()
         return _unpickled, (files[CONFIG_FILE], files[WEIGHTS_FILE], tuple(self.results))
 
+    @property
+    def facts(self) -> CardFacts:
+        return CardFacts(
+            record=self,
+            settings=self.settings,
+            base_model=self.origin.base_model_name_or_path,
+            parts=self.parts,
+            classes={view: classes.names for view, classes in self.views.items()},
+            counts={view: self.counts(view).tolist() for view in self.views},
+            images=len(self.image_ids.unique()),
+            results=self.results,
+        )
+
     def _card(self, name: str) -> str:
-        return render_card(name, replace(self, origin=origin_of(self.config)))
+        return render_card(name, self.facts._replace(base_model=self.config.base_model_name_or_path))
 
     def _files(self) -> dict[str, bytes]:
         values, tensors = self.config.to_dict(), write_parts(self.parts, self.base.width)[1]

@@ -26,7 +26,7 @@ from ..prompts.names import ClassName, check_distinct, read_alike, read_name
 from ..prompts.unseen import unseen_candidates
 from ..settings import MAX_CLASSES, MAX_SAMPLES
 from .adapter import Adapter
-from .records import Origin
+from .storage.records import Origin
 from .views import pairs_of, split_pairs, view_of
 
 #: Labels, or a mapping from each label to its text or texts.

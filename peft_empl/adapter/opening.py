@@ -13,11 +13,11 @@ from ..prompts.kinds import check_fits, new_context
 from ..prompts.unseen import fixed_draw
 from ..settings import Settings, preset
 from .adapter import Adapter
-from .config import records_of
-from .files import CONFIG_FILE, find_file
 from .model import AdaptedModel
 from .parts import Part
-from .records import BaseRecord, Origin, Records
+from .storage.config import records_of
+from .storage.files import CONFIG_FILE, find_file
+from .storage.records import BaseRecord, Origin, Records
 
 #: A folder, a Hub id, `ID@REVISION`, a classifier, or a result of `compose`, `add` or `edit`.
 AnyAdapter = Any

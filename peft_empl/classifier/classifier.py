@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..adapter.adapter import Adapter
-from ..adapter.card import Result
 from ..adapter.model import AdaptedModel, Classes, Scoring
 from ..adapter.opening import AnyAdapter, adapter_unless_base_model, load_base_of, zero_shot_model
+from ..adapter.storage.card import Result
 from ..backbones import backbone_of
 from ..backbones.engines import Engine, choose_engine
 from ..backbones.identity import revision_stamp

@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..adapter.adding import added
+    from ..adapter.changing.adding import added
 
     check_destination(args)
     if args.dataset is None:

@@ -111,7 +111,7 @@ def open_adapter(args: argparse.Namespace) -> tuple[Any, Any]:
 
 
 def check_destination(args: argparse.Namespace) -> None:
-    from ..adapter.files import check_can_push, check_can_save
+    from ..adapter.storage.files import check_can_push, check_can_save
 
     check_can_save(args.output_dir)
     if args.push_to_hub:

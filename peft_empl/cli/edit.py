@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..adapter.editing import edit
+    from ..adapter.changing.editing import edit
     from ..messages import counted, some
 
     check_destination(args)

@@ -18,8 +18,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..adapter.files import check_can_push, reader_of
     from ..adapter.opening import open_model
+    from ..adapter.storage.files import check_can_push, reader_of
     from ..data.unlabelled import read_any_images
     from ..export.exporting import Export
     from ..export.replacing import check_free

@@ -13,12 +13,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..adapter.adapter import Adapter
-    from ..adapter.card import settings_of
+    from ..adapter.storage.card import settings_of
 
     adapter = Adapter.load(args.adapter)
     revision = f"@{adapter.origin.revision}" if adapter.origin.revision else ""
     print(printable(f"base model: {adapter.origin.base_model_name_or_path}{revision}"))
-    for setting, value in settings_of(adapter).items():
+    for setting, value in settings_of(adapter.facts).items():
         print(f"{setting}: {value!r:.200}")
     for view, classes in adapter.views.items():
         print("\n" + printable(f"classes of {view}: {', '.join(name.label for name in classes.names) or 'none'}"))

@@ -70,7 +70,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..adapter.files import check_can_save
+    from ..adapter.storage.files import check_can_save
     from ..outputs import plot_output, save_plot
     from ..training.composing import compose, source_of
     from ..training.job import Job

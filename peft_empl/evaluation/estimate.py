@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..adapter.card import Result
 from ..adapter.model import AdaptedModel, Scoring
+from ..adapter.storage.card import Result
 from ..data.features import FeatureSet
 from ..heads.capacity import cross_validate, ranks_for
 from ..heads.classes import ClassModel

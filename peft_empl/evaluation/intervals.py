@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..adapter.card import Figure
+from ..adapter.storage.card import Figure
 
 Z = 1.96
 FOLDS, T_OF_TEN_FOLDS = 10, 2.26

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..adapter.card import Figure, Result
 from ..adapter.model import AdaptedModel, Scoring
+from ..adapter.storage.card import Figure, Result
 from ..data.features import FeatureSet
 from ..heads.tags import best_threshold
 from ..losses.learners import ranking_loss

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..adapter.card import Result
 from ..adapter.model import AdaptedModel, Scoring
+from ..adapter.storage.card import Result
 from ..adapter.views import pair_name
 from ..data.columns import plain
 from ..data.features import ImageEncoder

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from huggingface_hub import ModelCardData
 
-from ..adapter.card import LISTED_CLASSES, is_on_hub, template
-from ..adapter.files import commit, name_of, reader_of
 from ..adapter.model import AdaptedModel
-from ..adapter.notes import EXPORT_CARD, Read, card_files
+from ..adapter.storage.card import LISTED_CLASSES, is_on_hub, template
+from ..adapter.storage.files import commit, name_of, reader_of
+from ..adapter.storage.notes import EXPORT_CARD, Read, card_files
 from ..backbones.extras import import_extra
 from ..backbones.int8 import quantised
 from ..data.features import ImageEncoder

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from ..adapter.notes import EXPORT_CARD, Read, card_names
+from ..adapter.storage.notes import EXPORT_CARD, Read, card_names
 from ..writing import checksum
 
 MODEL_FILE, WEIGHTS_FILE, LABELS_FILE, VIEWS_FILE = "model.onnx", "model.onnx.data", "labels.json", "views.json"

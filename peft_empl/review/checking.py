@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..adapter.adding import match_descriptions
+from ..adapter.changing.adding import match_descriptions
 from ..adapter.opening import open_model
 from ..backbones.loading import DEFAULT_MODEL
 from ..data.descriptions import read_descriptions
@@ -82,7 +82,14 @@ def check(
         table = Table(splits, options, found)
         paths = {"model": model, "descriptions": descriptions, "unlabelled": unlabelled}
         words = {"classes": classes, "device": device, "dtype": dtype, "backend": backend}
-        write_page(report, table, found, pile, pool, next_commands(table, dataset, options[0], report, paths, words))
+        write_page(
+            page_output(report),
+            table,
+            found,
+            pile,
+            pool,
+            next_commands(table, dataset, options[0], report, paths, words),
+        )
     results = [_as_json(findings, None if pool is None else pile) for findings in found]
     return results[0] if len(results) == 1 else {"views": dict(zip(columns, results, strict=True))}
 

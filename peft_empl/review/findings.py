@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ..adapter.learning import add_images, set_task
+from ..adapter.changing.learning import add_images, set_task
 from ..adapter.model import AdaptedModel, Scoring
 from ..backbones.layers import POOLED
 from ..data.features import FeatureSet

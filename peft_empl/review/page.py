@@ -1,6 +1,5 @@
 """The review page of `check`: one HTML file that needs no server and no network."""
 
-import os
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any
@@ -11,7 +10,7 @@ from ..data.columns import REVIEW_COLUMN
 from ..data.features import FeatureSet
 from ..data.images import ImageSource, path_of
 from ..messages import printable
-from ..outputs import page_output
+from ..outputs import Output
 from .findings import DOUBTFUL, Findings
 from .pictures import pictures_of
 from .questions import nearest_examples, questions_of
@@ -23,7 +22,7 @@ SCRIPTS = ("choices.js", "saving.js", "cards.js", "panel.js", "page.js")
 
 
 def write_page(
-    path: str | os.PathLike[str],
+    output: Output,
     table: Table,
     found: Sequence[Findings],
     pile: Sequence[ImageSource],
@@ -83,7 +82,7 @@ def write_page(
         style=_read("page.css"),
         script="\n".join(map(_read, SCRIPTS)),
     )
-    page_output(path).write(page.encode())
+    output.write(page.encode())
 
 
 def _duplicates(found: Sequence[Findings]) -> list[list[int]]:

@@ -11,8 +11,8 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ..adapter.adapter import Adapter
-from ..adapter.files import CONFIG_FILE, WEIGHTS_FILE, reader_of
-from ..adapter.notes import ADAPTER_CARD, README, has_notes
+from ..adapter.storage.files import CONFIG_FILE, WEIGHTS_FILE, reader_of
+from ..adapter.storage.notes import ADAPTER_CARD, README, has_notes
 from ..cache import digest
 from ..data.features import FeatureSet
 from ..writing import DRAFT, replacing

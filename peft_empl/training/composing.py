@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..adapter.adapter import Adapter
-from ..adapter.combining import Source, check_same_base, check_weights, combine
+from ..adapter.changing.combining import Source, check_same_base, check_weights, combine
 from ..adapter.opening import AnyAdapter, as_adapter, load_base_of, open_model
 
 METHODS = ("statistics", "linear", "replay")

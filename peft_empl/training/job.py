@@ -13,13 +13,13 @@ from peft import get_peft_model
 from transformers import set_seed
 
 from ..adapter.adapter import Adapter
-from ..adapter.adding import match_descriptions
-from ..adapter.card import METRIC_TITLES, Result, with_interval
-from ..adapter.config import EMPLConfig
-from ..adapter.files import check_can_save
-from ..adapter.learning import set_task
+from ..adapter.changing.adding import match_descriptions
+from ..adapter.changing.learning import set_task
+from ..adapter.changing.pooling import set_pool
 from ..adapter.opening import as_adapter, load_base_of
-from ..adapter.pooling import set_pool
+from ..adapter.storage.card import METRIC_TITLES, Result, with_interval
+from ..adapter.storage.config import EMPLConfig
+from ..adapter.storage.files import check_can_save
 from ..backbones.loading import DEFAULT_MODEL, load_base_model
 from ..classifier.classifier import PromptClassifier, model_and_encoder, of_loaded
 from ..data.decisions import warn_of_counted

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..adapter.adapter import Adapter
-from ..adapter.combining import Source
+from ..adapter.changing.combining import Source
 from ..adapter.model import AdaptedModel
 from ..adapter.opening import new_model, on_base
 from ..adapter.parts import Part

@@ -9,12 +9,19 @@ from transformers import EvalPrediction, PrinterCallback, ProgressCallback, Trai
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 
 from ..adapter.adapter import Adapter
-from ..adapter.batch import Outcome
-from ..adapter.card import Result
-from ..adapter.files import check_can_push, check_can_save
-from ..adapter.formats import CONTEXT_NAMES
-from ..adapter.learning import add_images, add_names, drop_statistics, fit_label_threshold, note_column, set_task
+from ..adapter.changing.batch import Outcome
+from ..adapter.changing.learning import (
+    add_images,
+    add_names,
+    drop_statistics,
+    fit_label_threshold,
+    note_column,
+    set_task,
+)
 from ..adapter.opening import draw_sampling_names
+from ..adapter.storage.card import Result
+from ..adapter.storage.files import check_can_push, check_can_save
+from ..adapter.storage.formats import CONTEXT_NAMES
 from ..backbones.engines import bfloat16_pays
 from ..backbones.loading import load_processor
 from ..data.descriptions import read_descriptions

@@ -2,7 +2,7 @@
 
 from peft import mapping
 
-from ..adapter.config import EMPLConfig, EMPLType
+from ..adapter.storage.config import EMPLConfig, EMPLType
 from .model import EMPLModel
 
 # `register_peft_method` accepts only the members of `PeftType`.

@@ -4,7 +4,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from ..adapter.formats import CONTEXT_NAMES, DTYPES, Tensors
+from ..adapter.storage.formats import CONTEXT_NAMES, DTYPES, Tensors
 
 NAMES = tuple(DTYPES)
 

@@ -8,11 +8,11 @@ import torch
 from peft import get_peft_model
 
 from ..adapter.adapter import Adapter
-from ..adapter.config import EMPLConfig, origin_of, records_of
-from ..adapter.formats import CONTEXT_NAMES, read_contexts
 from ..adapter.model import AdaptedModel
 from ..adapter.opening import check_base
-from ..adapter.records import Origin
+from ..adapter.storage.config import EMPLConfig, origin_of, records_of
+from ..adapter.storage.formats import CONTEXT_NAMES, read_contexts
+from ..adapter.storage.records import Origin
 from ..backbones import Backbone, backbone_of
 from ..backbones.loading import commit_of
 from ..prompts.context import Context

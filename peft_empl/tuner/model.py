@@ -9,11 +9,11 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
-from ..adapter.combining import Source, combine
-from ..adapter.config import EMPLConfig, origin_of, records_of
-from ..adapter.formats import DTYPES, SAVED_PREFIX, Tensors, by_short_name, checked_tensors, shapes, write_parts
+from ..adapter.changing.combining import Source, combine
 from ..adapter.opening import check_base, new_model
 from ..adapter.parts import Part
+from ..adapter.storage.config import EMPLConfig, origin_of, records_of
+from ..adapter.storage.formats import DTYPES, SAVED_PREFIX, Tensors, by_short_name, checked_tensors, shapes, write_parts
 from ..backbones import backbone_of, check_whole
 from ..backbones.loading import commit_of, find_tokenizer
 from ..settings import checked_settings

@@ -9,7 +9,7 @@ from tiny import picture, rows
 
 from peft_empl import PromptClassifier, compose, fit
 from peft_empl.adapter.adapter import Adapter
-from peft_empl.adapter.card import Figure, Result
+from peft_empl.adapter.storage.card import Figure, Result
 
 
 def snippet(card):

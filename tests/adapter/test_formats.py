@@ -8,7 +8,7 @@ import torch
 from tiny import ROOT, picture, rows
 
 from peft_empl import EMPLConfig, PromptClassifier, compose, fit
-from peft_empl.adapter.records import FORMAT_VERSION
+from peft_empl.adapter.storage.records import FORMAT_VERSION
 
 FIXTURES = ROOT / "tests" / "fixtures"
 

@@ -10,7 +10,7 @@ from huggingface_hub import HfApi, ModelCard
 from tiny import ROOT
 
 from peft_empl import compose, edit
-from peft_empl.adapter.files import card_header, save_adapter
+from peft_empl.adapter.storage.files import card_header, save_adapter
 
 NOTES = "## Data\n\nMy photos.\n\n```python\nprint(1)\n```\n\n| a | b |\n| --- | --- |\n| 1 | 2 |\n"
 

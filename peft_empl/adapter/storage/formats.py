@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..heads.statistics import ClassStatistics
-from ..heads.tags import TagStatistics
-from ..heads.tasks import UNKNOWN_CLASS
-from ..prompts.context import Context
-from ..prompts.kinds import TENSOR_NAMES as CONTEXT_NAMES
-from .parts import CountedImages, Part
+from ...heads.statistics import ClassStatistics
+from ...heads.tags import TagStatistics
+from ...heads.tasks import UNKNOWN_CLASS
+from ...prompts.context import Context
+from ...prompts.kinds import TENSOR_NAMES as CONTEXT_NAMES
+from ..parts import CountedImages, Part
 from .records import PartRecord, Records, StatisticsRecord
 
 Tensors = dict[str, Tensor]

@@ -9,13 +9,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..backbones import SpecialTokens
-from ..backbones.layers import MAX_WIDTH, POOLED, Layers
-from ..bounds import Flag, Number, Weight, within
-from ..heads.weights import HeadWeights, TagWeights
-from ..prompts.kinds import Layout
-from ..prompts.names import ClassList, ClassName, Tokens
-from ..settings import MAX_CLASSES
+from ...backbones import SpecialTokens
+from ...backbones.layers import MAX_WIDTH, POOLED, Layers
+from ...bounds import Flag, Number, Weight, within
+from ...heads.weights import HeadWeights, TagWeights
+from ...prompts.kinds import Layout
+from ...prompts.names import ClassList, ClassName, Tokens
+from ...settings import MAX_CLASSES
 
 FORMAT_VERSION = 3
 MAX_PARTS, MAX_IMAGES = 1000, 10**8

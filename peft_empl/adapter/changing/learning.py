@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import torch
 
-from ..backbones.layers import POOLED
-from ..data.columns import LABEL_COLUMNS, plain
-from ..data.features import FeatureSet
-from ..heads.tags import best_threshold, some_rows
-from ..heads.tasks import SINGLE_LABEL, TAGS
-from ..messages import some
-from ..numerics import first_occurrences
-from ..prompts.names import ClassName
+from ...backbones.layers import POOLED
+from ...data.columns import LABEL_COLUMNS, plain
+from ...data.features import FeatureSet
+from ...heads.tags import best_threshold, some_rows
+from ...heads.tasks import SINGLE_LABEL, TAGS
+from ...messages import some
+from ...numerics import first_occurrences
+from ...prompts.names import ClassName
+from ..model import AdaptedModel
 from .batch import Batch, Outcome, own_parts
 from .class_counting import count_classes
 from .editing import with_descriptions
-from .model import AdaptedModel
 from .tag_counting import count_tags
 
 COUNTERS = {SINGLE_LABEL: count_classes, TAGS: count_tags}

@@ -6,18 +6,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..data.features import FeatureSet
-from ..heads.classes import ClassHead, ClassModel
-from ..heads.fitting import usual_weights
-from ..heads.pool import OUTPUT_WEIGHT, soft_labels
-from ..heads.statistics import measure, truncate
-from ..numerics import first_occurrences
-from ..prompts.names import are_numbers
-from .adapter import Adapter
+from ...data.features import FeatureSet
+from ...heads.classes import ClassHead, ClassModel
+from ...heads.fitting import usual_weights
+from ...heads.pool import OUTPUT_WEIGHT, soft_labels
+from ...heads.statistics import measure, truncate
+from ...numerics import first_occurrences
+from ...prompts.names import are_numbers
+from ..adapter import Adapter
+from ..model import AdaptedModel, Scoring
+from ..parts import CountedImages, Part
 from .batch import ROWS_AT_ONCE
 from .combining import free_name
-from .model import AdaptedModel, Scoring
-from .parts import CountedImages, Part
 
 POOL_NAME = "unlabelled"
 

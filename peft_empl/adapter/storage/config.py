@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from peft import PeftConfig
 
-from ..bounds import check
-from ..settings import Settings, checked_settings, preset
+from ...bounds import check
+from ...settings import Settings, checked_settings, preset
 from .migration import upgraded
 from .records import FORMAT_VERSION, Origin, Records
 

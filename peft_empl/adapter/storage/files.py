@@ -12,9 +12,9 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from ..backbones.hub import source_options
-from ..writing import AnyPath, current, locked, read_current, write_together
-from ..writing import check_writable as check_writable
+from ...backbones.hub import source_options
+from ...writing import AnyPath, current, locked, read_current, write_together
+from ...writing import check_writable as check_writable
 from .notes import ADAPTER_CARD, Read, card_files, card_names, given_header
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..backbones.identity import probes_agree
-from ..backbones.layers import POOLED
-from ..cache import digest
-from ..messages import counted, some
-from ..settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES, Settings, lacks_other_view, template_fields
-from .adapter import Adapter
-from .overlap import counted_twice
-from .parts import Part
+from ...backbones.identity import probes_agree
+from ...backbones.layers import POOLED
+from ...cache import digest
+from ...messages import counted, some
+from ...settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES, Settings, lacks_other_view, template_fields
+from ..adapter import Adapter
+from ..overlap import counted_twice
+from ..parts import Part
 
 #: The name of the part that takes what is added to a composite.
 ADDED = "added"

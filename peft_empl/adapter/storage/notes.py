@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from huggingface_hub import RepoCard
 from huggingface_hub.utils import yaml_dump
 
-from ..writing import checksum
+from ...writing import checksum
 from .unmarked_cards import lines_of_ours
 
 README = "README.md"

@@ -10,11 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..heads.statistics import truncate
-from ..heads.tags import SCATTER_RANK, TagStatistics, fit_tag_weights, together
-from ..prompts.names import ClassList, ClassName
+from ...heads.statistics import truncate
+from ...heads.tags import SCATTER_RANK, TagStatistics, fit_tag_weights, together
+from ...prompts.names import ClassList, ClassName
+from ..parts import CountedImages, Part
 from .batch import Batch, own_parts
-from .parts import CountedImages, Part
 
 
 def count_tags(batch: Batch, has_every_image: bool) -> tuple[list[Part], int]:

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..backbones import TokenIds
-from ..backbones.layers import Layers
-from ..heads.head import NameFeatures
-from ..heads.weights import ClassWeights
-from ..prompts.names import ClassName
-from .adapter import Adapter
+from ...backbones import TokenIds
+from ...backbones.layers import Layers
+from ...heads.head import NameFeatures
+from ...heads.weights import ClassWeights
+from ...prompts.names import ClassName
+from ..adapter import Adapter
+from ..model import AdaptedModel
+from ..parts import Part
 from .combining import ADDED, free_name
-from .model import AdaptedModel
-from .parts import Part
 
 ROWS_AT_ONCE = 2048
 

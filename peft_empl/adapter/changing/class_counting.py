@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from ..heads.capacity import ranks_for
-from ..heads.fitting import fit_class_weights
-from ..heads.statistics import ClassStatistics, measure, merge, subtract, truncate
-from ..heads.tasks import UNKNOWN_CLASS
-from ..messages import counted
-from ..prompts.names import are_numbers
+from ...heads.capacity import ranks_for
+from ...heads.fitting import fit_class_weights
+from ...heads.statistics import ClassStatistics, measure, merge, subtract, truncate
+from ...heads.tasks import UNKNOWN_CLASS
+from ...messages import counted
+from ...prompts.names import are_numbers
+from ..parts import CountedImages, Part
 from .batch import Batch, own_parts
-from .parts import CountedImages, Part
 
 
 def count_classes(batch: Batch, has_every_image: bool) -> tuple[list[Part], int]:

@@ -8,17 +8,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..data.decisions import warn_of_counted
-from ..data.descriptions import read_descriptions
-from ..data.labels import same_label
-from ..data.sources import describe, read_training_rows
-from ..data.splits import ReadOptions
-from ..data.unlabelled import encode_pool, read_pool
-from ..messages import some
-from .adapter import Adapter
+from ...data.decisions import warn_of_counted
+from ...data.descriptions import read_descriptions
+from ...data.labels import same_label
+from ...data.sources import describe, read_training_rows
+from ...data.splits import ReadOptions
+from ...data.unlabelled import encode_pool, read_pool
+from ...messages import some
+from ..adapter import Adapter
+from ..model import Scoring
+from ..opening import AnyAdapter, adapter_unless_base_model, open_model
 from .learning import add_images, add_names, fit_label_threshold, note_column, set_task
-from .model import Scoring
-from .opening import AnyAdapter, adapter_unless_base_model, open_model
 from .pooling import check_can_pool, set_pool
 
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from ..data.descriptions import read_descriptions
-from ..data.words import read_as_words
-from ..heads.fitting import USUAL_PROMPT_WEIGHT
-from ..heads.weights import ClassWeights
-from ..messages import counted, some
-from ..prompts.names import ClassList, ClassName, check_distinct, is_code
-from .adapter import Adapter
-from .opening import AnyAdapter, as_adapter, open_model
-from .parts import Part
+from ...data.descriptions import read_descriptions
+from ...data.words import read_as_words
+from ...heads.fitting import USUAL_PROMPT_WEIGHT
+from ...heads.weights import ClassWeights
+from ...messages import counted, some
+from ...prompts.names import ClassList, ClassName, check_distinct, is_code
+from ..adapter import Adapter
+from ..opening import AnyAdapter, as_adapter, open_model
+from ..parts import Part
 
 #: A class, by its view and its index there.
 Place = tuple[str, int]

@@ -2,20 +2,21 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 from huggingface_hub import EvalResult, ModelCardData
 
-from ..messages import printable
-from ..prompts.kinds import TITLES
-from ..settings import INPUT_TOKEN_SETTINGS
-
-if TYPE_CHECKING:
-    from .adapter import Adapter
+from ...messages import printable
+from ...prompts.kinds import TITLES
+from ...prompts.names import ClassName
+from ...settings import INPUT_TOKEN_SETTINGS, Settings
+from ..parts import Part
+from .records import AdapterRecord
 
 TASK = "zero-shot-image-classification"
 LISTED_CLASSES = 100
@@ -43,9 +44,24 @@ class Result(NamedTuple):
     zero_shot: Figure
 
 
-def render_card(name: str, adapter: "Adapter") -> str:
-    base_model, tests = adapter.origin.base_model_name_or_path, [result for result in adapter.results if result.split]
-    metadata: dict[str, Any] = {key: value for key, value in adapter.card_header.items() if key in HEADER_KEYS}
+class CardFacts(NamedTuple):
+    """What a card says of an adapter."""
+
+    record: AdapterRecord
+    settings: Settings
+    base_model: str | None
+    parts: Sequence[Part]
+    #: By view: its classes, and the labelled images of each.
+    classes: Mapping[str, Sequence[ClassName]]
+    counts: Mapping[str, Sequence[float]]
+    images: int
+    results: Sequence[Result]
+
+
+def render_card(name: str, adapter: CardFacts) -> str:
+    base_model, record = adapter.base_model, adapter.record
+    tests = [result for result in adapter.results if result.split]
+    metadata: dict[str, Any] = {key: value for key, value in record.card_header.items() if key in HEADER_KEYS}
     data = ModelCardData(
         library_name="peft",
         base_model=base_model if is_on_hub(base_model) else None,  # the Hub refuses a folder here
@@ -55,17 +71,17 @@ def render_card(name: str, adapter: "Adapter") -> str:
         eval_results=[_for_the_index(result) for result in tests] or None,
         **metadata,
     )
-    return template("peft_empl.adapter").render(
+    return template("peft_empl.adapter.storage").render(
         header=data.to_yaml(),
         name=name,
         base_model=base_model if is_on_hub(base_model) else Path(base_model or "a model").name,
         adapter=adapter,
-        views={view: classes.names for view, classes in adapter.views.items()},
-        without_images={view: int((adapter.counts(view) == 0).sum()) for view in adapter.recipes},
+        views=adapter.classes,
+        without_images={view: adapter.counts[view].count(0) for view in record.recipes},
         listed=LISTED_CLASSES,
-        counts=[round(count) for view in adapter.views for count in adapter.counts(view).tolist() if count],
-        images=len(adapter.image_ids.unique()),
-        settings={**settings_of(adapter), **adapter.history},
+        counts=[round(count) for of_view in adapter.counts.values() for count in of_view if count],
+        images=adapter.images,
+        settings={**settings_of(adapter), **record.history},
         results=adapter.results,
         titles=METRIC_TITLES,
     )
@@ -78,15 +94,15 @@ def template(package: str) -> jinja2.Template:
     return environment.from_string(files(package).joinpath("card.md.jinja").read_text(encoding="utf-8"))
 
 
-def settings_of(adapter: "Adapter") -> dict[str, Any]:
+def settings_of(adapter: CardFacts) -> dict[str, Any]:
     """The settings that are in use."""
     settings = adapter.settings
     kinds = sorted({TITLES[part.context.layout.kind] for part in adapter.parts if part.context})
     shown = (
         {"context": " and ".join(kinds) or None}
         | asdict(settings)
-        | {"view": " and ".join(adapter.views) or settings.view}
-        | {"multi_label": adapter.multi_label, "label_threshold": adapter.label_threshold}
+        | {"view": " and ".join(adapter.classes) or settings.view}
+        | {"multi_label": adapter.record.multi_label, "label_threshold": adapter.record.label_threshold}
     )
     off = {
         ("chain_", "energy_", "second_order"): not (settings.empl_weight and settings.num_unseen),
