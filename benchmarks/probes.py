@@ -54,6 +54,17 @@ def lp_plus_plus(x: Tensor, labels: Tensor, texts: Tensor, updates: int) -> Scor
     return lambda queries: queries @ (weights + alphas[:, None] * texts).T
 
 
+def gaussian_discriminant(x: Tensor, labels: Tensor, texts: Tensor, alpha: float) -> Scores:
+    """GDA, Wang et al. 2024: the text's logit, plus a linear discriminant whose shared covariance is shrunk."""
+    means = F.normalize(F.one_hot(labels, len(texts)).float(), p=1, dim=0).T @ x
+    scatter = (x - means[labels]).T @ (x - means[labels])
+    # With one image a class the scatter is zero, and the floor leaves the nearest mean.
+    shrunk = scatter + (scatter.trace() / (len(x) - 1)).clamp(min=0.1) * torch.eye(x.shape[1])
+    weights = x.shape[1] * torch.linalg.solve(shrunk, means.T)
+    biases = -(means * weights.T).sum(1) / 2
+    return lambda queries: TEXT_SCALE * queries @ texts.T + alpha * (queries @ weights + biases)
+
+
 class Probe(NamedTuple):
     fit: Callable[..., Scores]
     #: The constants to choose among.
@@ -70,4 +81,5 @@ PROBES = {
     "Tip-Adapter": Probe(tip_adapter, AFFINITIES),
     "Tip-Adapter-F": Probe(tip_adapter, [(*pair, 20) for pair in AFFINITIES]),
     "LP++": Probe(lp_plus_plus, [(10,), (30,), (100,), (300,), (1000,), (3000,)]),
+    "GDA": Probe(gaussian_discriminant, [(10 ** (power / 2),) for power in range(-7, 3)]),
 }

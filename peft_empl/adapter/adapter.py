@@ -180,7 +180,7 @@ class Adapter(AdapterRecord):
             return None
         with_images = {index for part in counted for index in self.places(part)[part.counts > 0].tolist()}
         weights = type(fitted[0]).mean(fitted, max(len(with_images), 1))
-        return replace(weights, tuned_share_of_new=1.0) if any(part.is_bare_prompt for part in parts) else weights
+        return weights.for_bare_prompt() if any(part.is_bare_prompt for part in parts) else weights
 
     # Its saved form
 

@@ -1,5 +1,6 @@
 """An adapter on a base model: from class names to a head, and from images to a step's loss."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,7 @@ from ..prompts.context import Context
 from ..prompts.encoder import TextEncoder, mean_over_texts
 from ..prompts.kinds import combine
 from ..prompts.names import ClassName, check_distinct, read_alike, read_name
+from ..prompts.negation import texts_of_negations
 from ..prompts.unseen import unseen_candidates
 from ..settings import MAX_CLASSES, MAX_SAMPLES
 from .adapter import Adapter
@@ -152,6 +154,9 @@ class AdaptedModel:
         if self.text.tokenizer is None:
             raise ValueError("Reading class names needs a tokenizer, and the base model has none.")
         max_tokens, views = self.text.max_tokens - self.context().length, self.adapter.views.values()
+        negations = texts_of_negations(classes) | texts_of_negations(
+            [*dict.fromkeys([*classes, *self.adapter.classes])]
+        )
 
         def read(label: str) -> ClassName:
             texts = (descriptions or {}).get(label, ())
@@ -159,7 +164,15 @@ class AdaptedModel:
             known = next((name for one in views if (name := one.labelled(label)) and name.descriptions), None)
             if known and not texts:
                 return replace(known, label=label, descriptions=())
-            return read_name(self.text.tokenizer, label, texts, max_tokens)
+            name = read_name(self.text.tokenizer, label, texts, max_tokens)
+            if texts or label not in negations or any(one.index(name) is not None for one in views):
+                return name
+            warnings.warn(
+                f"The model cannot read a negation, so it reads {label!r} as {negations[label]!r}. "
+                "`--descriptions` can say what those images do show.",
+                stacklevel=1,
+            )
+            return read_name(self.text.tokenizer, label, [negations[label]], max_tokens)
 
         names: dict[object, ClassName] = {}
         for name in map(read, classes):
@@ -226,12 +239,10 @@ class AdaptedModel:
         return self.run(Head(list(classes), self.name_features(texts, texts)), features)
 
     @torch.no_grad()
-    def run(self, head: Head | ProductHead, *tensors: Tensor) -> Tensor:
+    def run(self, head: Head | ProductHead, features: Tensor) -> Tensor:
         """The head's logits on the CPU, for any number of rows."""
-        chunks = (tensor.split(min(max(SCORES_AT_ONCE // len(head.names), 1), 4096)) for tensor in tensors)
-        return torch.cat(
-            [head(*(one.to(self.backbone.device) for one in rows)).cpu() for rows in zip(*chunks, strict=True)]
-        )
+        chunks = features.split(min(max(SCORES_AT_ONCE // len(head.names), 1), 4096))
+        return torch.cat([head(chunk.to(self.backbone.device)).cpu() for chunk in chunks])
 
     def described(self, names: Sequence[ClassName], view: str | None) -> tuple[list[ClassName], str | None]:
         """The names with the texts of their classes, and their view where that is given or can be told."""
@@ -245,10 +256,11 @@ class AdaptedModel:
     def head(self, names: Sequence[ClassName], scoring: Scoring, tuned: Tensor | None = None) -> Head | ProductHead:
         """`tuned`, (names, size), spares the text pass where the caller has made it."""
         adapter = self.adapter
-        if scoring.view is None and (pairs := split_pairs(adapter, names)):
-            heads = [self.view_head(known.names, replace(scoring, view=view)) for view, known in adapter.views.items()]
-            return ProductHead([name.label for name in names], heads, torch.tensor(pairs).T)
-        return self.view_head(names, scoring, tuned)
+        if scoring.view is not None or not (pairs := split_pairs(adapter, names)):
+            return self.view_head(names, scoring, tuned)
+        heads = [self.view_head(known.names, replace(scoring, view=view)) for view, known in adapter.views.items()]
+        by_name = self.view_head(names, scoring, tuned) if len(pairs) < len(names) else None
+        return ProductHead([name.label for name in names], heads, pairs, by_name)
 
     def view_head(self, names: Sequence[ClassName], scoring: Scoring, tuned: Tensor | None = None) -> Head:
         adapter, (names, own_view) = self.adapter, self.described(names, scoring.view)
@@ -262,7 +274,7 @@ class AdaptedModel:
         if any(with_images):
             self.check_fresh()
         if model and samples and model.weights.tuned_share_of_new < 1:  # sampling is of the prompt, for every name
-            model = replace(model, weights=replace(model.weights, tuned_share_of_new=1.0))
+            model = replace(model, weights=model.weights.for_bare_prompt())
 
         weights = model.weights if model else None
         frozen = self.frozen_features(names, weights.opening_ids) if weights and weights.reads_frozen_text else None

@@ -35,18 +35,24 @@ def pairs_of(adapter: Adapter) -> dict[str, tuple[int, ...]]:
     }
 
 
-def split_pairs(adapter: Adapter, names: Sequence[ClassName]) -> list[tuple[int, ...]] | None:
-    """For each name, its class in each view. None unless every name holds a class of every view."""
+def split_pairs(adapter: Adapter, names: Sequence[ClassName]) -> dict[int, tuple[int, ...]]:
+    """The places of the names that hold a class of every view, each with those classes.
+
+    It is empty where the list is rather one view's, as "navy blue" may be among colours.
+    """
     views = list(adapter.views.values())
     if not adapter.separate_views or len(views) < 2:
-        return None
+        return {}
     exact = pairs_of(adapter) if math.prod(len(classes.names) for classes in views) <= MAX_CLASSES else {}
-    if all(name.label in exact for name in names):
-        return [exact[name.label] for name in names]
-    if any(name.token_ids in classes.by_tokens for name in names for classes in views):
-        return None
-    pairs = [exact.get(name.label) or _classes_within(adapter, name.token_ids) for name in names]
-    return pairs if all(pairs) else None
+    pairs, of_one_view = {}, 0
+    for place, name in enumerate(names):
+        if name.label in exact:
+            pairs[place] = exact[name.label]
+        elif any(name.token_ids in classes.by_tokens for classes in views):
+            of_one_view += 1
+        elif pair := _classes_within(adapter, name.token_ids):
+            pairs[place] = pair
+    return pairs if len(pairs) > of_one_view else {}
 
 
 def _classes_within(adapter: Adapter, tokens: tuple[int, ...]) -> tuple[int, ...]:

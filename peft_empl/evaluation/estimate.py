@@ -1,4 +1,4 @@
-"""How good an adapter is, told from its training images alone: each is scored as if it had been left out."""
+"""How good an adapter is, told from its training images alone: each is scored as if it had been held out."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -9,13 +9,12 @@ from torch import Tensor
 from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Result
 from ..data.features import FeatureSet
-from ..heads.capacity import cross_validate, ranks_for
-from ..heads.classes import ClassModel
+from ..heads.classes import ClassHead, ClassModel
 from ..heads.copies import copy_groups
-from ..heads.fitting import MAX_ROWS, even_sample, has_peers
-from ..heads.left_out import left_out_outputs
+from ..heads.folds import even_sample, fold_without, held_out_rows
+from ..heads.head import NameFeatures
 from ..heads.regression import draw_features
-from ..heads.tags import left_out_tags, some_rows
+from ..heads.tags import TrainedTagHead, left_out_tags, some_rows
 from ..messages import some
 from ..numerics import first_occurrences
 from .intervals import wilson
@@ -23,6 +22,9 @@ from .report import Scores, scores_of
 
 #: At most so many draws stand in for a class's images that are counted but not at hand.
 MAX_STAND_INS = 32
+MAX_ROWS = 4096
+#: Holding out a large share of a few images would understate the head. Of many, it saves time and changes little.
+FOLDS, FOLDS_OF_MANY, MANY_ROWS = 8, 4, 1024
 
 
 @dataclass(frozen=True)
@@ -46,37 +48,36 @@ def left_out_scores(model: AdaptedModel, view: str, data: FeatureSet, max_rows: 
     assert learned is not None
     rows = some_rows(len(data), max_rows) if data.multi_label else even_sample(data.labels, max_rows)
     x = learned.layers.scaled(data.features[rows], model.backbone.feature_size)
+    opening = learned.weights.opening_ids or model.frozen_opening(view)
     if isinstance(learned, ClassModel):
-        names, data = classes.names, replace(data, labels=places[data.labels], classes=model.labels(view))
-        outputs, groups, judged = _of_classes(model, view, learned, data, rows, x)
-    else:
-        names, judged = [classes.names[place] for place in places], torch.ones(len(rows), dtype=torch.bool)
-        outputs, groups = left_out_tags(x, data.labels[rows], learned.weights.ridge)
-    frozen = model.frozen_features(names, learned.weights.opening_ids or model.frozen_opening(view))
-    head = model.view_head(names, Scoring(samples=0, view=view, pooled_only=pooled_only), tuned=frozen)
-    data = data.select(rows)
-    return LeftOutScores(rows, data, model.run(head, data.features, outputs), groups, judged)
+        frozen = model.frozen_features(classes.names, opening).cpu()
+        data = replace(data, labels=places[data.labels], classes=model.labels(view))
+        return _of_classes(model, learned, model.name_features(frozen, frozen), data, rows, x)
+
+    names = [classes.names[place] for place in places]
+    scoring = Scoring(samples=0, view=view, pooled_only=pooled_only)
+    head = model.view_head(names, scoring, tuned=model.frozen_features(names, opening)).cpu()
+    assert isinstance(head, TrainedTagHead)
+    outputs, groups = left_out_tags(x, data.labels[rows], learned.weights.ridge)
+    judged = torch.ones(len(rows), dtype=torch.bool)
+    return LeftOutScores(rows, data.select(rows), head.held_out(x, outputs), groups, judged)
 
 
 def _of_classes(
-    model: AdaptedModel, view: str, learned: ClassModel, data: FeatureSet, rows: Tensor, x: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+    model: AdaptedModel, learned: ClassModel, texts: NameFeatures, data: FeatureSet, rows: Tensor, x: Tensor
+) -> LeftOutScores:
     groups = copy_groups(x, data.labels[rows])
     others, other_labels = _stand_ins(model, learned, data)
-    x, (present, labels) = (
-        torch.cat([x, others]),
-        torch.cat([data.labels[rows], other_labels]).unique(return_inverse=True),
-    )
-    groups, ridge = torch.cat([groups, torch.arange(len(rows), len(x))]), learned.weights.ridge
-    if len(ranks_for(labels.bincount())) > 1:
-        rank = len(learned.statistics.factors)
-        outputs = cross_validate(
-            x, labels, groups, learned.layers.block_sizes(model.backbone.feature_size), [rank], [ridge]
-        )[2]
-    else:
-        outputs = left_out_outputs(x, labels, len(present), ridge, groups)
-    among_all = torch.zeros(len(rows), len(data.classes)).index_copy_(1, present, outputs[: len(rows)].float())
-    return among_all, groups[: len(rows)], has_peers(labels, groups)[: len(rows)]
+    x, labels = torch.cat([x, others]), torch.cat([data.labels[rows], other_labels])
+    every_group = torch.cat([groups, torch.arange(len(rows), len(x))])
+
+    logits, judged = torch.zeros(len(x), len(data.classes)), torch.zeros(len(x), dtype=torch.bool)
+    block_sizes = learned.layers.block_sizes(model.backbone.feature_size)
+    for held_out in held_out_rows(labels, every_group, FOLDS if len(x) <= MANY_ROWS else FOLDS_OF_MANY):
+        statistics = fold_without(held_out, x, labels, len(data.classes), block_sizes).statistics
+        logits[held_out] = ClassHead.among_all(texts, replace(learned, statistics=statistics))(x[held_out]).float()
+        judged[held_out] = True
+    return LeftOutScores(rows, data.select(rows), logits[: len(rows)], groups, judged[: len(rows)])
 
 
 def _stand_ins(model: AdaptedModel, learned: ClassModel, data: FeatureSet) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The head for one label an image: a ridge regression on class statistics, beside the text."""
+"""The head for one label an image: what the class statistics say, beside the text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..backbones.layers import Layers
 from ..numerics import precise
+from .cosine import WhitenedCosine
 from .head import Head, NameFeatures
 from .regression import regress
 from .statistics import ClassStatistics
@@ -35,6 +36,11 @@ class ClassModel:
             return regress(self.statistics, self.weights.ridge)
 
     @cached_property
+    def cosine(self) -> WhitenedCosine:
+        with torch.inference_mode(False):
+            return WhitenedCosine.of(self.statistics, self.weights.ridge)
+
+    @cached_property
     def usual_distances(self) -> Tensor:
         """d₀ for each class: a new image misses the measured mean by its own spread and by the mean's error."""
         statistics, labelled = self.statistics, (self.labelled or self).statistics
@@ -50,11 +56,17 @@ class ClassHead(Head):
 
     columns: Tensor
     others: Tensor
-    weight: Tensor
-    offset: Tensor
     counts: Tensor
     prototypes: Tensor
     usual_distances: Tensor
+    # The regression's
+    weight: Tensor
+    offset: Tensor
+    # The whitened cosine's
+    centre: Tensor
+    precision: Tensor
+    directions: Tensor
+    axes: Tensor
     #: Each trained name's logit for the mean training image: the text's bias toward it, whatever the image shows.
     text_bias: Tensor
 
@@ -62,49 +74,58 @@ class ClassHead(Head):
         """`rows` gives each name's class in the model, or None."""
         super().__init__(names, texts)
         statistics, counts = model.statistics, model.counts.tolist()
-        self.weights, self.layers, self.knows_spread = model.weights, model.layers, statistics.degrees_of_freedom > 0
+        self.weights, self.layers = model.weights, model.layers
+        self.knows_spread = statistics.degrees_of_freedom > 0
+        self.chance = 1 / max(statistics.presence.sum().item(), 1)
         trained = {column: row for column, row in enumerate(rows) if row is not None and counts[row]}
-        (weight, offset), own = model.regression if trained else (statistics.means, model.counts), [*trained.values()]
+        own = list(trained.values())
+        weight, offset = model.regression
         self.keep(
             columns=torch.tensor(list(trained), dtype=torch.long),
             others=torch.tensor([column for column in range(len(rows)) if column not in trained], dtype=torch.long),
-            weight=weight[own],
-            offset=offset[own],
             counts=statistics.counts[own],
             prototypes=statistics.means[own],
             usual_distances=model.usual_distances[own],
+            weight=weight[own],
+            offset=offset[own],
+            **model.cosine._replace(axes=model.cosine.axes[own])._asdict(),
         )
-        presence = statistics.counts[own].clamp(max=1)
-        centre = (
-            (presence @ statistics.means[own, : texts.tuned.shape[1]] / presence.sum())
-            .to(texts.tuned.dtype)
-            .to(device=texts.tuned.device)
-        )
-        self.keep(text_bias=texts.scale * (texts.mixed(self.weights.tuned_share)[self.columns] * centre).sum(1))
+        presence = self.counts.clamp(max=1)
+        mean_image = presence @ self.prototypes[:, : texts.tuned.shape[1]] / presence.sum()
+        self.keep(text_bias=texts.scale * (texts.mixed(self.weights.tuned_share)[self.columns] * mean_image).sum(1))
         #: A pool may hold images of no class, so "none of these" is answered without it.
         self.labelled = ClassHead(names, texts, model.labelled, rows) if model.labelled else None
 
-    def combine(self, features: Tensor, frozen: Tensor, tuned: Tensor, left_out: Tensor | None) -> Tensor:
-        weights, by_name = self.weights, frozen + self.weights.tuned_share_of_new * (tuned - frozen)
+    @classmethod
+    def among_all(cls, texts: NameFeatures, model: ClassModel) -> "ClassHead":
+        """With a nameless column for each class of the model."""
+        return cls([""] * len(model.counts), texts, model, range(len(model.counts)))
+
+    def combine(self, features: Tensor, frozen: Tensor, tuned: Tensor) -> Tensor:
+        weights = self.weights
+        by_name = frozen + weights.tuned_share_of_new * (tuned - frozen)
         if not len(self.columns):
             return by_name
         x = self.layers.scaled(features, self.tuned.shape[1])
-        outputs = self.outputs(x) if left_out is None else left_out.to(x)[:, self.columns]
+        outputs = self.outputs(x)
         text = (frozen + weights.tuned_share * (tuned - frozen))[:, self.columns] - weights.centring * self.text_bias
         shares = (weights.prompt_weight * text + weights.statistics_weight * outputs).log_softmax(1)
 
         level = by_name[:, self.columns].logsumexp(1)
         if len(self.others):  # the gate: the log-odds that the image is of a trained class at all
-            signs = self.gate_signs(x, by_name, outputs)
+            terms = self.gate_terms(x, frozen + weights.gate_tuned_share * (tuned - frozen), outputs)
             gate = (weights.gate_name_weight, weights.gate_output_weight, weights.gate_distance_weight)
-            log_odds = weights.gate_bias + sum(weight * sign for weight, sign in zip(gate, signs, strict=True))
+            log_odds = weights.gate_bias + sum(weight * term for weight, term in zip(gate, terms, strict=True))
             level = by_name[:, self.others].logsumexp(1) + log_odds
         return by_name.index_copy(1, self.columns, shares + level[:, None])
 
     def outputs(self, x: Tensor) -> Tensor:
-        return x @ self.weight.T + self.offset
+        """What the statistics say of each class: chance for the mean image, and toward 1 for one of the class."""
+        cosines = WhitenedCosine(self.centre, self.precision, self.directions, self.axes)(x)
+        share = self.weights.cosine_share
+        return share * (self.chance + (1 - self.chance) * cosines) + (1 - share) * (x @ self.weight.T + self.offset)
 
-    def gate_signs(self, x: Tensor, by_name: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def gate_terms(self, x: Tensor, by_name: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return (
             by_name[:, self.columns].logsumexp(1) - by_name[:, self.others].logsumexp(1),
             outputs.amax(1) - self.weights.gate_output_share * self.weights.usual_output,
@@ -116,21 +137,32 @@ class ClassHead(Head):
         squares = x.square().sum(1, keepdim=True) - 2 * x @ self.prototypes.T + self.prototypes.square().sum(1)
         return (squares / self.usual_distances).amin(1).clamp(min=1e-2)
 
+    def novelty_terms(self, x: Tensor) -> Tensor:
+        """(images, 3): each is higher for an image of no class."""
+        shortfall = self.weights.usual_output - self.outputs(x).amax(1)
+        best_name = self.logits_by(self.frozen, x)[:, self.columns].amax(1)
+        return torch.stack([self.distance(x).log(), shortfall, -best_name], 1)
+
+    def novelty(self, features: Tensor) -> Tensor | None:
+        if self.labelled is not None:
+            return self.labelled.novelty(features)
+        if not (len(self.columns) and self.knows_spread):
+            return None
+        x = self.layers.scaled(precise(features).to(self.tuned.dtype), self.tuned.shape[1])
+        if (fitted := self.weights.novelty) is None:
+            return (self.distance(x) / self.weights.far).log()
+        scales = x.new_tensor([fitted.distance_weight, fitted.output_weight, fitted.name_weight])
+        return self.novelty_terms(x) @ scales - fitted.threshold
+
     def fits_none(self, features: Tensor, logits: Tensor) -> Tensor:
         if self.labelled is not None:
             return self.labelled.fits_none(features, logits)
         if not len(self.columns):
             return super().fits_none(features, logits)
-        if not self.knows_spread:
+        if (novelty := self.novelty(features)) is None:
             raise ValueError('The answer "none of these" needs a class that was trained on two images or more.')
-        features, novelty = precise(features).to(self.tuned.dtype), self.weights.novelty
-        x, frozen = self.layers.scaled(features, self.tuned.shape[1]), self.logits_by(self.frozen, features)
-        trained_class_wins = (logits.argmax(1)[:, None] == self.columns).any(1)
-        if novelty is None:
-            return trained_class_wins & (self.distance(x) > self.weights.far)
-        score = (
-            novelty.distance_weight * self.distance(x).log()
-            - novelty.output_weight * (self.outputs(x).amax(1) - self.weights.usual_output)
-            - novelty.name_weight * frozen[:, self.columns].amax(1)
-        )
-        return (score > novelty.threshold) & (trained_class_wins | (frozen.amax(1) < novelty.name_floor))
+        is_unclaimed = (logits.argmax(1)[:, None] == self.columns).any(1)
+        if self.weights.novelty is not None:
+            by_name = self.logits_by(self.frozen, precise(features).to(self.tuned.dtype))
+            is_unclaimed = is_unclaimed | (by_name.amax(1) < self.weights.novelty.name_floor)
+        return (novelty > 0) & is_unclaimed

@@ -26,7 +26,7 @@ class FilterHead(Head):
         self.usual_logit = self.scale * (self.frozen[0] @ self.prototype[: self.frozen.shape[1]]).item() + self.bias
         self.slope = self.weights.filter_slope * (count := among.counts.item()) / (count + HALF_SURE_AT)
 
-    def combine(self, features: Tensor, frozen: Tensor, tuned: Tensor, left_out: Tensor | None) -> Tensor:
+    def combine(self, features: Tensor, frozen: Tensor, tuned: Tensor) -> Tensor:
         offsets = self.layers.scaled(features, self.frozen.shape[1]) - self.prototype
         distance = (offsets.square().sum(1, keepdim=True) / self.usual_distance).clamp(min=1e-2)
         # The name can only count against an image, so one that says nothing lets no stranger in.
@@ -35,6 +35,9 @@ class FilterHead(Head):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def novelty(self, features: Tensor) -> Tensor:
+        return -self(features)[:, 0]
 
     def fits_none(self, features: Tensor, logits: Tensor) -> Tensor:
         return logits[:, 0] < 0

@@ -1,5 +1,6 @@
-"""Fitting a head's weights on its training images, each scored as if it had been left out."""
+"""Fitting a head's weights on its training images, each scored by statistics that it has no part in."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -7,36 +8,40 @@ from torch import Tensor
 
 from ..backbones import TokenIds
 from ..backbones.layers import Layers
-from .capacity import RIDGES, cross_validate, ranks_for
-from .classes import ClassModel
+from .classes import ClassHead, ClassModel
 from .copies import copy_groups
+from .folds import Fold, even_sample, fold_without, held_out_rows
 from .gate import fit_gate
 from .head import NameFeatures
-from .left_out import left_out_outputs
-from .statistics import SCATTER_RANK, measure
+from .logistic import fit_softmax
 from .weights import ClassWeights, Novelty
 
-USUAL_PROMPT_WEIGHT, PROMPT_WEIGHTS, STATISTICS_WEIGHTS = 0.7, (0.02, 1.6), (2.0, 32.0)
-#: How firmly the logarithm of each weight is held to its usual value, beside the summed cross-entropy.
-PRIOR = 3.0
-#: The number of classes at which the usual weights hold.
-USUAL_CLASSES = 10
+FOLDS = 4
+RIDGES = (0.02, 0.08, 0.32)
+#: The prior on the weights of the text's logit, of the same for a centred image, and of the statistics: its mean
+#: and its standard deviation.
+PRIOR_WEIGHTS, PRIOR_SPREADS = (0.3, 0.3, 18.0), (0.3, 0.3, 8.0)
+#: With no image to hold out, the statistics' weight is this over the square of the text's, within these bounds. The
+#: surer the names are, the less one image should count. The tuned text then stays near them too.
+ONE_SHOT_WEIGHT, ONE_SHOT_BOUNDS, ONE_SHOT_TUNED_SHARE = 7.0, (6.0, 18.0), 0.1
+#: The number of classes at which the prior's weights hold.
+PRIOR_CLASSES = 10
 FALSE_ALARMS = 0.12
-#: The weights of distance, output and name in "none of these", each in units of its own spread.
+#: The weights of distance, output and name in the novelty score, each in units of its own spread.
 NOVELTY_WEIGHTS = (1.0, 1.0, 0.5)
 NAME_FLOOR_QUANTILE = 0.05
-# Two weights need no more images than these.
-MAX_ROWS = 4096
+#: A few weights need no more images and classes than these.
+MAX_ROWS, MAX_CLASSES = 3072, 256
 
 
-def usual_weights(opening_ids: TokenIds, shots: float, num_classes: int, names_are_numbers: bool) -> ClassWeights:
-    """Before any image has been left out."""
+def prior_weights(opening_ids: TokenIds, shots: float, num_classes: int, names_are_numbers: bool) -> ClassWeights:
+    """Before any image has been held out."""
     return ClassWeights(
         opening_ids=opening_ids,
-        prompt_weight=PROMPT_WEIGHTS[0] if names_are_numbers else USUAL_PROMPT_WEIGHT,
-        statistics_weight=min(7 * shots**0.2, 16.0),
-        usual_output=shots / (shots + 2.5),
-        usual_output_among=num_classes,
+        prompt_weight=0.0 if names_are_numbers else ClassWeights.prompt_weight,
+        statistics_weight=PRIOR_WEIGHTS[2],
+        usual_output=0.5 * shots / (shots + 1.5),
+        usual_output_among=num_classes if num_classes > 1 else PRIOR_CLASSES,
         fitted=num_classes > 1,
     )
 
@@ -48,105 +53,107 @@ def fit_class_weights(
     layers: Layers,
     opening_ids: TokenIds,
     names_are_numbers: bool = False,
-    ridge: float | None = None,
-) -> tuple[ClassWeights, int]:
-    """The weights and the scatter's rank, from raw features. Unless it is given, the ridge may follow the data too.
-
-    The frozen text stands in for the tuned, which has seen these images and scores too well.
-    """
-    rows, pooled_size = even_sample(labels, MAX_ROWS), texts.frozen.shape[1]
-    x, (present, labels) = layers.scaled(features[rows], pooled_size), labels[rows].unique(return_inverse=True)
-    frozen = texts.frozen.cpu()[present].to(x.dtype)
-    counts, groups = torch.bincount(labels).double(), copy_groups(x, labels)
+) -> ClassWeights:
+    """From raw features. The frozen text stands in for the tuned, which has seen these images."""
+    counts = labels.unique(return_counts=True)[1].double()
     shots = 1 / (1 / counts).mean().item()  # the harmonic mean: the smallest classes hold the most error
-    weights = usual_weights(opening_ids, shots, len(present), names_are_numbers)
+    weights = prior_weights(opening_ids, shots, len(counts), names_are_numbers)
+    if len(counts) == 1:  # nothing can be fitted without a rival
+        return weights
 
-    rank, weights = SCATTER_RANK, replace(weights, ridge=ridge or weights.ridge)
-    if len(present) == 1:  # nothing can be fitted without a rival, so a later class meets the usual weights
-        return replace(weights, usual_output_among=USUAL_CLASSES), rank
-    if ridge is None and len(ranks := ranks_for(counts)) > 1:
-        rank, ridge, outputs = cross_validate(x, labels, groups, layers.block_sizes(pooled_size), ranks, RIDGES)
-        weights = replace(weights, ridge=ridge)
-    else:
-        outputs = left_out_outputs(x, labels, len(present), weights.ridge, groups)
-
-    by_name = texts.scale * x[:, :pooled_size].double() @ frozen.double().T + texts.bias
-    text_bias, judged = (1 / counts[labels]) @ by_name / len(present), has_peers(labels, groups)
-    terms = torch.stack([by_name - weights.centring * text_bias, outputs], -1)
-    if judged.any():
-        alpha, beta = _fit_weights(terms[judged], labels[judged], weights).tolist()
-        usual_output = outputs[judged].gather(1, labels[judged, None]).mean().item()
-    else:  # one image a class: only the names can be judged
-        alpha, beta = _fit_weights(terms * torch.tensor([1.0, 0.0]), labels, weights).tolist()
-        usual_output = weights.usual_output
-    usual_output = min(max(usual_output, 0.01), 0.99)
-    weights = replace(weights, prompt_weight=alpha, statistics_weight=beta, usual_output=usual_output)
-    if judged.sum() >= 4:
-        model = ClassModel(measure([(x, labels)], len(present)), layers, weights)
-        distances = _left_out_distances(x.double(), labels, groups, model)
-        signs = torch.stack([distances.log(), usual_output - outputs.amax(1), -by_name.amax(1)], 1)
-        weights = replace(weights, novelty=_fit_novelty(signs[judged], names_are_numbers))
-        weights = fit_gate(x, labels, groups, replace(texts, tuned=frozen, frozen=frozen), layers, weights)
-    return weights, rank
+    rows, pooled_size = _sample(labels), texts.frozen.shape[1]
+    x = layers.scaled(features[rows], pooled_size).double()
+    present, labels = labels[rows].unique(return_inverse=True)
+    frozen = texts.frozen.cpu()[present].double()
+    texts = replace(texts, tuned=frozen, frozen=frozen)
+    folds = [
+        fold_without(held_out, x, labels, len(present), layers.block_sizes(pooled_size))
+        for held_out in held_out_rows(labels, copy_groups(x, labels), FOLDS)
+    ]
+    if not folds:
+        return _fit_one_shot(x, labels, texts, weights)
+    weights = _fit_logits(x, labels, folds, texts, layers, weights)
+    if sum(len(fold.rows) for fold in folds) >= 4:
+        weights = replace(weights, novelty=_fit_novelty(x, folds, texts, layers, weights))
+        weights = fit_gate(x, labels, folds, texts, layers, weights)
+    return weights
 
 
-def has_peers(labels: Tensor, groups: Tensor) -> Tensor:
-    """Whether each row's class still has an image once the row's near copies are left out with it."""
-    together = _together(labels, groups)
-    return together.bincount()[together] < labels.bincount()[labels]
+def _sample(labels: Tensor) -> Tensor:
+    """Rows of at most `MAX_CLASSES` classes. Those that have an image to hold out come first."""
+    counts = labels.bincount()
+    shuffled = torch.randperm(len(counts), generator=torch.Generator().manual_seed(0))
+    classes = shuffled[counts[shuffled].clamp(max=2).argsort(descending=True, stable=True)][:MAX_CLASSES]
+    rows = torch.isin(labels, classes).nonzero()[:, 0]
+    return rows[even_sample(labels[rows], MAX_ROWS)]
 
 
-def _together(labels: Tensor, groups: Tensor) -> Tensor:
-    return (groups * (labels.max() + 1) + labels).unique(return_inverse=True)[1]
+def text_terms(x: Tensor, centre: Tensor, texts: NameFeatures) -> Tensor:
+    """(images, classes, 2): the text's logits for the images as they are, and less the centre."""
+    size = texts.frozen.shape[1]
+    return torch.stack([texts.scale * images[:, :size] @ texts.frozen.T for images in (x, x - centre)], -1)
 
 
-def _fit_weights(terms: Tensor, labels: Tensor, usual: ClassWeights) -> Tensor:
-    """α and β at the lowest cross-entropy plus prior, by Fisher scoring in their logarithms."""
-    centre = torch.tensor([usual.prompt_weight, usual.statistics_weight], dtype=torch.float64).log()
-    low, high = torch.tensor([PROMPT_WEIGHTS, STATISTICS_WEIGHTS], dtype=torch.float64).log().T
-    logs = centre.clone()
-    for step in range(40):
-        weighted = terms * logs.exp()
-        probabilities = weighted.sum(-1).softmax(1)[..., None]
-        deviations = weighted - (probabilities * weighted).sum(1, keepdim=True)
-        slope = 2 * PRIOR * (logs - centre) - deviations[torch.arange(len(labels)), labels].sum(0)
-        information = (probabilities * deviations).flatten(0, 1).T @ deviations.flatten(0, 1) + 2 * PRIOR * torch.eye(2)
-        free = ~((logs <= low) & (slope > 0) | (logs >= high) & (slope < 0))
-        move = torch.zeros_like(logs)
-        move[free] = torch.linalg.solve(information[free][:, free], slope[free])
-        logs = (logs - move.clamp(-1, 1) * 0.9**step).clamp(low, high)  # shrinking steps cannot cycle
-        if move.abs().max() < 1e-4:
-            break
-    return logs.exp()
+def with_fitted_logits(
+    weights: ClassWeights, text: Tensor, outputs: Tensor, labels: Tensor
+) -> tuple[ClassWeights, float]:
+    """The weights among trained classes at the lowest cross-entropy, and that loss. Numbers as names get none."""
+    terms = torch.cat([text * bool(weights.prompt_weight), outputs[..., None]], -1)
+    (plain, centred, of_statistics), loss = fit_softmax(terms, labels, PRIOR_WEIGHTS, PRIOR_SPREADS)
+    fitted = replace(
+        weights,
+        prompt_weight=(plain + centred) * bool(weights.prompt_weight),
+        centring=centred / max(plain + centred, 1e-9),
+        statistics_weight=of_statistics,
+        usual_output=outputs.gather(1, labels[:, None]).mean().clamp(0.01, 0.99).item(),
+        usual_output_among=outputs.shape[1],
+    )
+    return fitted, loss
 
 
-def _left_out_distances(x: Tensor, labels: Tensor, groups: Tensor, model: ClassModel) -> Tensor:
-    """d / d₀ of each row, with its class's mean taken without the row and its near copies."""
-    statistics, together = model.statistics, _together(labels, groups)
-    squares = torch.cdist(x, statistics.means).square()
-    sums = x.new_zeros(len(x), x.shape[1]).index_add_(0, together, x)[together]
-    counts, rest = statistics.counts[labels], (statistics.counts[labels] - together.bincount()[together]).clamp(min=1)
-    own_means = (counts[:, None] * statistics.means[labels] - sums) / rest[:, None]
-    # Scaled as if the mean had all its images, as it has for a new one.
-    squares[torch.arange(len(x)), labels] = (x - own_means).square().sum(1) * (1 + 1 / counts) / (1 + 1 / rest)
-    return (squares / model.usual_distances).amin(1).clamp(min=1e-2)
+def _fit_one_shot(x: Tensor, labels: Tensor, texts: NameFeatures, weights: ClassWeights) -> ClassWeights:
+    """Only the text can be judged."""
+    text = text_terms(x, x.mean(0), texts)
+    fitted, _ = with_fitted_logits(weights, text, torch.zeros_like(text[..., 0]), labels)
+    of_statistics = ONE_SHOT_WEIGHT / max(fitted.prompt_weight, 1e-3) ** 2
+    return replace(
+        weights,
+        prompt_weight=fitted.prompt_weight,
+        centring=fitted.centring,
+        statistics_weight=min(max(of_statistics, ONE_SHOT_BOUNDS[0]), ONE_SHOT_BOUNDS[1]),
+        tuned_share=ONE_SHOT_TUNED_SHARE,
+    )
 
 
-def _fit_novelty(signs: Tensor, names_are_numbers: bool) -> Novelty:
-    weights = torch.tensor(NOVELTY_WEIGHTS) / signs.std(0).clamp(min=0.02)
-    weights[2] *= not names_are_numbers
+def _fit_logits(
+    x: Tensor, labels: Tensor, folds: Sequence[Fold], texts: NameFeatures, layers: Layers, weights: ClassWeights
+) -> ClassWeights:
+    labels = torch.cat([labels[fold.rows] for fold in folds])
+    text = torch.cat([text_terms(x[fold.rows], fold.statistics.centre, texts) for fold in folds])
+    fits = []
+    for trial in (replace(weights, ridge=ridge) for ridge in RIDGES):
+        outputs = torch.cat([_head(fold, texts, layers, trial).outputs(x[fold.rows]) for fold in folds])
+        fits.append(with_fitted_logits(trial, text, outputs, labels))
+    return min(fits, key=lambda fit: fit[1])[0]
+
+
+def _head(fold: Fold, texts: NameFeatures, layers: Layers, weights: ClassWeights) -> ClassHead:
+    return ClassHead.among_all(texts, ClassModel(fold.statistics, layers, weights))
+
+
+def _fit_novelty(
+    x: Tensor, folds: Sequence[Fold], texts: NameFeatures, layers: Layers, weights: ClassWeights
+) -> Novelty:
+    terms = torch.cat([_head(fold, texts, layers, weights).novelty_terms(x[fold.rows]) for fold in folds])
+    scales = torch.tensor(NOVELTY_WEIGHTS) / terms.std(0).clamp(min=0.02)
+    scales[2] *= bool(weights.prompt_weight)
     # A new image exceeds the k-th of n scores with probability 1 − k / (n + 1).
-    rank = min(((1 - FALSE_ALARMS) * (len(signs) + 1) - 1) / (len(signs) - 1), 1)
-    floor = -signs[:, 2].quantile(1 - NAME_FLOOR_QUANTILE)
-    return Novelty(*weights.tolist(), threshold=(signs @ weights).quantile(rank).item(), name_floor=floor.item())  # type: ignore[misc]
-
-
-def even_sample(labels: Tensor, most: int) -> Tensor:
-    """All the rows, or a seeded sample that is even over the classes and takes a class's images in pairs."""
-    if len(labels) <= most:
-        return torch.arange(len(labels))
-    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    by_class = shuffled[labels[shuffled].argsort(stable=True)]
-    counts = torch.bincount(labels)
-    places = torch.arange(len(labels)) - (counts.cumsum(0) - counts)[labels[by_class]]
-    return by_class[(places // 2).argsort(stable=True)[:most]].sort().values
+    rank = min(((1 - FALSE_ALARMS) * (len(terms) + 1) - 1) / (len(terms) - 1), 1)
+    distance_weight, output_weight, name_weight = scales.tolist()
+    return Novelty(
+        distance_weight,
+        output_weight,
+        name_weight,
+        threshold=(terms @ scales).quantile(rank).item(),
+        name_floor=-terms[:, 2].quantile(1 - NAME_FLOOR_QUANTILE).item(),
+    )

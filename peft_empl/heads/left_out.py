@@ -49,10 +49,3 @@ class LeftOut:
             hat = self.basis[rows] @ self.basis[rows].T
             left_out[rows] = torch.linalg.solve(torch.eye(len(rows)).to(hat) - hat, errors[rows])
         return (scaled - left_out) / roots
-
-
-def left_out_outputs(features: Tensor, labels: Tensor, num_classes: int, ridge: float, groups: Tensor) -> Tensor:
-    """(images, classes), of the regression onto one-hot labels in which every class counts alike."""
-    counts = torch.bincount(labels, minlength=num_classes).double()
-    weights = (counts[counts > 0].mean() / counts)[labels]
-    return LeftOut(features, weights, ridge, groups)(torch.nn.functional.one_hot(labels, num_classes)).double()

@@ -1,81 +1,140 @@
 """Pseudo-labels for a pool of unlabelled images. `docs/methods.md` explains each step."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ..backbones.layers import Layers
-from .left_out import LeftOut
-from .statistics import ClassStatistics
+from .classes import ClassHead, ClassModel
+from .cosine import BETWEEN_WEIGHT
+from .fitting import MAX_ROWS, text_terms, with_fitted_logits
+from .head import Head, NameFeatures
+from .retrieval import leading_directions
+from .statistics import ClassStatistics, measure, truncate
+from .tags import some_rows
+from .weights import ClassWeights
 
-ROUNDS, BALANCING_STEPS = 10, 10
-FIRST_WEIGHT, OUTPUT_WEIGHT = 0.55, 9.0
+ROUNDS, BALANCING_STEPS = 8, 10
+FIRST_WEIGHT, COSINE_WEIGHT = 0.55, 10.0
 #: What a pool's image counts for beside a labelled one, and the most that all of them may count for in the mean class.
 ROW_WEIGHT, MAX_SOFT_COUNT = 0.133, 8.0
-#: The pull toward even classes grows between these, as the share of the classes that the pool seems to use does.
-PULLS, SHARES_IN_USE = (0.3, 4.0), (0.6, 0.85)
-#: Trust in the pool grows from 0 to 1 between these, as its images predict each other's pseudo-labels.
-TRUSTED_OUTPUTS = (0.32, 0.63)
+#: The push toward even classes grows between these, as the pool's evenness does. Below zero it favours large classes.
+BALANCES, EVENNESSES = (-0.5, 3.0), (0.9, 1.0)
+#: Trust in the pool grows from 0 to 1 between these, as its images predict each other's first labels.
+TRUSTED_AGREEMENTS = (0.3, 0.7)
+#: The rounds run on the pool's leading principal components: two for each class, within these bounds.
+COMPONENTS = (128, 512)
+ROWS_AT_ONCE = 2048
+
+
+class Clusters:
+    """The whitened cosine of each image with each class's soft mean, less that image, so that none confirms itself."""
+
+    def __init__(self, features: Tensor, rows: Tensor, model: ClassModel, row_weight: float) -> None:
+        """The pool is these rows of the raw features. The model's labelled images take part by their statistics."""
+        labelled, size = model.statistics, model.statistics.size - model.layers.size
+        sample = model.layers.scaled(features[rows[some_rows(len(rows), MAX_ROWS)]], size).float()
+        mean, rank = sample.mean(0), min(max(2 * len(labelled.counts), COMPONENTS[0]), COMPONENTS[1])
+        directions = leading_directions(sample - mean, rank)[1]
+        offsets = (model.layers.scaled(features[some], size).float() - mean for some in rows.split(ROWS_AT_ONCE))
+        components, squares = zip(*((one @ directions.T, one.square().sum(1)) for one in offsets), strict=True)
+        self.x = torch.cat(components)
+        # What the components leave out is taken to be alike in all its directions.
+        rest = (torch.cat(squares) - self.x.square().sum(1)).clamp(min=0)
+        self.rest = rest / (row_weight * rest.sum() / max(labelled.size - len(directions), 1) + model.weights.ridge)
+
+        means, factors = (labelled.means.float() - mean) @ directions.T, labelled.factors.float() @ directions.T
+        self.row_weight, self.counts = row_weight, labelled.counts.float()
+        self.sums = self.counts[:, None] * means
+        self.moments = row_weight * self.x.T @ self.x + self.sums.T @ means + factors.T @ factors
+        self.moments += model.weights.ridge * torch.eye(len(directions))
+
+    def outputs(self, probabilities: Tensor) -> Tensor:
+        """(images, classes), as `ClassHead.outputs`."""
+        shares = self.row_weight * probabilities
+        counts, sums = (self.counts + shares.sum(0))[:, None], self.sums + shares.T @ self.x
+        means, presence = sums / counts.clamp(min=1e-9), counts.clamp(max=1)
+        centre = (presence * means).sum(0) / presence.sum()
+        between = (presence * (means - centre)).T @ (means - centre)
+        root = torch.linalg.cholesky((self.moments - sums.T @ means + BETWEEN_WEIGHT * between).double())
+        whitening = root.inverse().T.float()
+        images, classes = (self.x - centre) @ whitening, (sums - counts * centre) @ whitening
+
+        products, squares = images @ classes.T, images.square().sum(1, keepdim=True)
+        others_squares = classes.square().sum(1) - 2 * shares * products + shares.square() * squares
+        lengths = (others_squares * (squares + self.rest[:, None])).clamp(min=1e-9).sqrt()
+        cosines, chance = ((products - shares * squares) / lengths).clamp(-1, 1), 1 / len(classes)
+        return chance + (1 - chance) * cosines
 
 
 @dataclass(frozen=True)
-class SoftLabels:
+class PseudoLabels:
     probabilities: Tensor  # (images, classes)
-    row_weight: float
-    #: The mean left-out output for an image's likeliest class.
-    usual_output: float
-    #: From 0 to 1. Where the classes form no clusters, the first probabilities are the better guide.
-    trust: float
+    #: The clusters' outputs under those.
+    outputs: Tensor
+
+    @property
+    def usual_output(self) -> float:
+        return self.outputs.gather(1, self.probabilities.argmax(1, keepdim=True)).mean().item()
 
 
-def soft_labels(
-    batches: Iterable[Tensor],
-    first_logits: Tensor,
-    layers: Layers,
-    pooled_size: int,
-    labelled: ClassStatistics | None,
-    ridge: float,
-) -> SoftLabels:
-    """From batches of raw features and a head's logits for them. Labelled images take part through class means."""
-    count, num_classes = first_logits.shape
-    counts = torch.zeros(num_classes) if labelled is None else labelled.counts.float()
-    anchors, row_weight = counts.nonzero()[:, 0], min(ROW_WEIGHT, MAX_SOFT_COUNT * num_classes / count)
-    x = torch.empty(count + len(anchors), pooled_size + layers.size, dtype=torch.float16)  # a pool may be large
-    start = 0
-    for batch in batches:
-        x[start : start + len(batch)] = layers.scaled(batch, pooled_size)
-        start += len(batch)
-    if labelled is not None:
-        x[count:] = labelled.means[anchors].half()
-    left_out = LeftOut(x, torch.cat([torch.full((count,), row_weight), counts[anchors]]), ridge)
-    anchor_labels, first = torch.nn.functional.one_hot(anchors, num_classes), first_logits.log_softmax(1)
-    del x
+def pseudo_labels(clusters: Clusters, logits: Tensor) -> PseudoLabels:
+    first, chance = logits.log_softmax(1), 1 / logits.shape[1]
 
-    def spread(pull: float, trust: float) -> tuple[Tensor, float]:
-        labels = _balanced(first, trust * pull)
+    def spread(balance: float, trust: float = 1.0) -> PseudoLabels:
+        probabilities = _balanced(first, trust * balance)
         for _ in range(ROUNDS):
-            outputs = left_out(torch.cat([labels, anchor_labels]))[:count].float()  # no image confirms itself
-            logits = first.lerp(FIRST_WEIGHT * first + OUTPUT_WEIGHT * outputs, trust)
-            labels = (labels + _balanced(logits, trust * pull)) / 2
-        return labels, outputs.gather(1, labels.argmax(1, keepdim=True)).mean().item()
+            joint = first.lerp(FIRST_WEIGHT * first + COSINE_WEIGHT * clusters.outputs(probabilities), trust)
+            probabilities = (probabilities + _balanced(joint, trust * balance)) / 2
+        return PseudoLabels(probabilities, clusters.outputs(probabilities))
 
-    trial, output = spread(1.0, 1.0)
-    trust = _ramp((output - 1 / num_classes) / (1 - 1 / num_classes), *TRUSTED_OUTPUTS)
-    evenness = _ramp(torch.special.entr(trial.mean(0)).sum().exp().item() / num_classes, *SHARES_IN_USE)
-    labels, output = spread(PULLS[0] + (PULLS[1] - PULLS[0]) * evenness**2, trust)
-    return SoftLabels(labels, row_weight, output, trust)
+    # Where the classes form no clusters, the first probabilities are the better guide.
+    agreement = (clusters.outputs(first.exp()).argmax(1) == first.argmax(1)).float().mean().item()
+    trust = _ramp((agreement - chance) / (1 - chance), *TRUSTED_AGREEMENTS)
+    # An even pool uses every class under a gentle push, and a firm one does not loosen its clusters.
+    free, gentle, firm = spread(0.0), spread(1.0), spread(BALANCES[1])
+    in_use = chance * torch.special.entr(gentle.probabilities.mean(0)).sum().exp().item()
+    evenness = _ramp(in_use * (firm.usual_output - chance) / max(free.usual_output - chance, 1e-6), *EVENNESSES)
+    return spread(BALANCES[0] + (BALANCES[1] - BALANCES[0]) * evenness**2, trust)
+
+
+def learn_pool(
+    features: Tensor, rows: Tensor, logits: Tensor, texts: NameFeatures, model: ClassModel
+) -> tuple[ClassStatistics, ClassWeights]:
+    """The soft statistics of these rows of the raw features, and the weights that best give their pseudo-labels."""
+    num_classes, size = logits.shape[1], texts.frozen.shape[1]
+    row_weight = min(ROW_WEIGHT, MAX_SOFT_COUNT * num_classes / len(rows))
+    found = pseudo_labels(Clusters(features, rows, model, row_weight), logits)
+    chunks = zip(rows.split(ROWS_AT_ONCE), found.probabilities.split(ROWS_AT_ONCE), strict=True)
+    batches = ((model.layers.scaled(features[some], size), row_weight * labels) for some, labels in chunks)
+    statistics = truncate(measure(batches, num_classes), model.layers.block_sizes(size))
+
+    sample = some_rows(len(rows), MAX_ROWS)
+    x = model.layers.scaled(features[rows[sample]], size).double()
+    mixed = texts.mixed(model.weights.tuned_share).cpu().double()
+    text = text_terms(x, statistics.centre, replace(texts, frozen=mixed))
+    # Drawn, as the likeliest labels would make the head too sure.
+    labels = found.probabilities[sample].multinomial(1, generator=torch.Generator().manual_seed(0))[:, 0]
+    weights = replace(model.weights, cosine_share=1.0, novelty=None, pool_row_weight=row_weight)
+    outputs = found.outputs[sample] * (statistics.counts + model.counts).clamp(max=1).sqrt()
+    return statistics, with_fitted_logits(weights, text, outputs, labels)[0]
+
+
+def first_logits(head: Head, features: Tensor) -> Tensor:
+    """The head's. Where only some classes have images it favours those, so the text alone has half the say."""
+    if not (isinstance(head, ClassHead) and len(head.columns) and len(head.others)):
+        return head(features)
+    return (head(features).log_softmax(1) + head.logits_by(head.frozen, features).log_softmax(1)) / 2
 
 
 def _ramp(value: float, low: float, high: float) -> float:
     return min(max((value - low) / (high - low), 0), 1)
 
 
-def _balanced(logits: Tensor, pull: float) -> Tensor:
-    """Probabilities under a bias of −pull · log(a class's soft count over the mean count)."""
+def _balanced(logits: Tensor, balance: float) -> Tensor:
+    """Probabilities under a bias of −balance · log(a class's soft count over the mean count)."""
     bias = logits.new_zeros(logits.shape[1])
     for _ in range(BALANCING_STEPS):
         counts = (logits + bias).softmax(1).sum(0) + 1
-        bias -= (bias + pull * (counts / counts.mean()).log()) / (1 + pull)
+        bias -= (bias + balance * (counts / counts.mean()).log()) / (1 + max(balance, 0))
     return (logits + bias).softmax(1)

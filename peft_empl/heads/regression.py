@@ -10,12 +10,8 @@ USUAL_SPREAD = 0.2
 
 
 def regress(statistics: ClassStatistics, ridge: float) -> tuple[Tensor, Tensor]:
-    """The weights, (classes, size), and biases that best give one-hot labels.
-
-    Every class counts alike, but for one whose soft labels add up to less than one image.
-    """
-    presence = statistics.counts.clamp(max=1)
-    shares, centre = presence / presence.sum(), presence @ statistics.means / presence.sum()
+    """The weights, (classes, size), and biases that best give one-hot labels, where every class counts alike."""
+    shares, centre = statistics.presence / statistics.presence.sum().clamp(min=1e-12), statistics.centre
     roots = (statistics.counts.sum() * shares).sqrt()[:, None]
     offsets = roots * (statistics.means - centre)
     # The total scatter is rowsᵀ rows + diag(diagonal). Solve in the smaller of the two spaces.

@@ -24,7 +24,7 @@ class Whitening:
     """Multiplies centred features by (Σ + ridge · I)^(−1/2), up to a constant."""
 
     def __init__(self, centred: Tensor) -> None:
-        variances, self.directions = _leading_directions(centred)
+        variances, self.directions = leading_directions(centred, RANK)
         ridge = RIDGE * centred.square().sum().clamp(min=1e-12)
         self.shrinkage = 1 - (ridge / (ridge + variances)).sqrt()
 
@@ -105,9 +105,9 @@ def standardised(scores: Tensor) -> Tensor:
     return (scores - scores.mean()) / spread if spread > 1e-6 else torch.zeros_like(scores)
 
 
-def _leading_directions(centred: Tensor) -> tuple[Tensor, Tensor]:
+def leading_directions(centred: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """The scatter's largest eigenvalues, and its eigenvectors as rows, by a randomised range finder."""
-    basis = torch.randn(len(centred), min(RANK, *centred.shape), generator=torch.Generator().manual_seed(0))
+    basis = torch.randn(len(centred), min(rank, *centred.shape), generator=torch.Generator().manual_seed(0))
     for _ in range(POWER_STEPS):
         basis = torch.linalg.qr(centred @ torch.linalg.qr(centred.T @ basis).Q).Q
     _, values, directions = torch.linalg.svd(basis.T @ centred, full_matrices=False)

@@ -1,4 +1,4 @@
-"""Class statistics of image features. They add across adapters, and they are all that a ridge regression needs."""
+"""Class statistics of image features. They add across adapters, and they are all that a head needs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-SCATTER_RANK = 32
+#: The scatter keeps a direction for every few images, within these bounds.
+RANKS, IMAGES_A_DIRECTION = (128, 384), 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,11 @@ class ClassStatistics:
     factors: Tensor  # (rank, size)
     residual: Tensor  # (size,)
 
+    @classmethod
+    def empty(cls, num_classes: int, size: int) -> "ClassStatistics":
+        zeros = torch.zeros(num_classes, size, dtype=torch.float64)
+        return cls(zeros[:, 0], zeros, zeros[:0], zeros[0])
+
     @property
     def size(self) -> int:
         return self.means.shape[1]
@@ -25,6 +31,16 @@ class ClassStatistics:
     @property
     def degrees_of_freedom(self) -> float:
         return (self.counts - 1).clamp(min=0).sum().item()
+
+    @property
+    def presence(self) -> Tensor:
+        """Every class counts alike, but for one whose soft labels add up to less than one image."""
+        return self.counts.clamp(max=1)
+
+    @property
+    def centre(self) -> Tensor:
+        """The mean of the class means."""
+        return self.presence @ self.means / self.presence.sum().clamp(min=1e-12)
 
     @property
     def is_soft(self) -> bool:
@@ -119,12 +135,14 @@ def subtract(whole: ClassStatistics, part: ClassStatistics, block_sizes: Sequenc
 
 
 def truncate(
-    statistics: ClassStatistics, block_sizes: Sequence[int], rank: int = SCATTER_RANK, without: Tensor | None = None
+    statistics: ClassStatistics, block_sizes: Sequence[int], rank: int | None = None, without: Tensor | None = None
 ) -> ClassStatistics:
     """Keep the scatter's leading eigenvectors, and its trace within each block of features.
 
     The scatter of the rows of `without` is taken away first.
     """
+    if rank is None:
+        rank = min(max(int(statistics.degrees_of_freedom) // IMAGES_A_DIRECTION, RANKS[0]), RANKS[1])
     rows = statistics.factors if without is None else torch.cat([statistics.factors, without])
     signs = torch.where(torch.arange(len(rows)) < len(statistics.factors), 1.0, -1.0).double()
     basis, triangle = torch.linalg.qr(rows.T)

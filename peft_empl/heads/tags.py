@@ -17,9 +17,9 @@ from .weights import TagWeights
 
 SCATTER_RANK = 128
 MAX_ROWS = 4096
-#: The usual weights of the text, the image's level, the regression's output and the constant, and how far the prior
+#: The prior's weights of the text, the image's level, the regression's output and the constant, and how far it
 #: lets each move.
-USUAL_WEIGHTS, SPREADS = (0.7, -0.4, 5.0, -1.5), (0.3, 0.3, 3.0, 2.0)
+PRIOR_WEIGHTS, SPREADS = (0.7, -0.4, 5.0, -1.5), (0.3, 0.3, 3.0, 2.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,12 +158,20 @@ class TrainedTagHead(TagHead):
         self.keep(weight=weight, offset=-(weight * centres).sum(1), rates=rates * trained)
         self.keep(tuned_share=share, text_weight=text_weight, constant=constant, level=level, level_weight=level_weight)
 
-    def combine(self, features: Tensor, frozen: Tensor, tuned: Tensor, left_out: Tensor | None) -> Tensor:
+    def combine(self, features: Tensor, frozen: Tensor, tuned: Tensor) -> Tensor:
         x = self.layers.scaled(features, self.tuned.shape[1])
-        above_rate = x @ self.weight.T + self.offset if left_out is None else left_out.to(x) - self.rates
         text = frozen + self.tuned_share * (tuned - frozen)
         level = x[:, : len(self.level)] @ self.level[:, None]
-        return self.text_weight * text + self.level_weight * level + self.output_weight * above_rate + self.constant
+        by_text = self.text_weight * text + self.level_weight * level
+        return by_text + self.output_weight * self.above_rate(x) + self.constant
+
+    def above_rate(self, x: Tensor) -> Tensor:
+        """The regression's output, less each tag's rate."""
+        return x @ self.weight.T + self.offset
+
+    def held_out(self, x: Tensor, outputs: Tensor) -> Tensor:
+        """The log-odds of training images, given the regression's outputs as they would be without them."""
+        return self(x) + self.output_weight * (outputs.to(x) - self.rates - self.above_rate(x))
 
 
 def left_out_tags(x: Tensor, present: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
@@ -181,13 +189,13 @@ def fit_tag_weights(
     rates = _rates(targets.sum(0), torch.tensor(len(x)))
     text, ones = texts.scale * x[:, : frozen.shape[1]].double() @ frozen.T, torch.ones_like(targets)
     text, outputs = text - text.mean(0), left_out_tags(x, present[rows], TagWeights.ridge)[0]
-    signs = torch.stack([text, text.mean(1, keepdim=True) * ones, outputs - rates, ones], -1)
-    (a, level, b, c), offsets = fit_logistic(signs, targets, ones, rates.logit(), USUAL_WEIGHTS, SPREADS)
+    terms = torch.stack([text, text.mean(1, keepdim=True) * ones, outputs - rates, ones], -1)
+    (a, level, b, c), offsets = fit_logistic(terms, targets, ones, rates.logit(), PRIOR_WEIGHTS, SPREADS)
 
     # A new name has no output, and its rate is not known, so the mean rate stands in for it.
     used = [0, 1, 3]
-    by_name = signs[..., used].flatten(0, 1)[:, None], targets.view(-1, 1), ones.view(-1, 1), rates.mean().logit()
-    prior = ([numbers[index] for index in used] for numbers in (USUAL_WEIGHTS, SPREADS))
+    by_name = terms[..., used].flatten(0, 1)[:, None], targets.view(-1, 1), ones.view(-1, 1), rates.mean().logit()
+    prior = ([numbers[index] for index in used] for numbers in (PRIOR_WEIGHTS, SPREADS))
     (name_weight, name_level, name_bias), offset = fit_logistic(*by_name, *prior)
     fitted = max(a, 0.0), level, max(b, 0.0), c, max(name_weight, 0.0), name_level, name_bias + offset.item()
     return TagWeights(opening_ids, *fitted, fitted_tags=present.shape[1]), offsets

@@ -20,7 +20,7 @@ ClassCount = Annotated[int, within(1, 100_000)]
 
 @dataclass(frozen=True)
 class Novelty:
-    """Out-of-distribution detection: the weights of three signs that an image is of no class, and their sum's limit."""
+    """Out-of-distribution detection: the weights of three hints that an image is of no class, and their sum's limit."""
 
     distance_weight: Weight
     output_weight: Weight
@@ -35,22 +35,26 @@ class ClassWeights:
     #: The words before a name in the frozen model's text.
     opening_ids: Opening
 
-    # Fitted on left-out images
-    prompt_weight: Annotated[float, within(0, 100)]  # α
-    statistics_weight: Annotated[float, within(0, 1000)]  # β
-    usual_output: Annotated[float, within(0.01, 0.99)]  # ℓ: the regression's output for a new image's own class
+    # Fitted on held-out images
+    statistics_weight: Annotated[float, within(0, 1000)]  # γ
+    usual_output: Annotated[float, within(0.01, 0.99)]  # ℓ: the statistics' output for a new image's own class
     usual_output_among: ClassCount  # the number of classes at which ℓ was measured
+    prompt_weight: Annotated[float, within(0, 100)] = 0.6  # α
+    centring: Share = 0.5  # κ / α
+    ridge: Ridge = 0.04
     novelty: Novelty | None = None
     #: Weights that were not fitted count in a composite only where no part has any that were.
     fitted: Flag = True
 
     # Among the classes with images
-    ridge: Ridge = 0.04
-    centring: Share = 0.7
-    tuned_share: Share = 0.5
+    #: The whitened cosine's share of the statistics' output. The rest is a ridge regression's.
+    cosine_share: Share = 1.0
+    tuned_share: Share = 0.25
 
     # Between those and the names without
     tuned_share_of_new: Share = 0.0
+    #: The gate is fitted on the frozen text. The tuned one favours the classes that it was trained on.
+    gate_tuned_share: Share = 0.0
     gate_name_weight: Weight = 0.6
     gate_output_weight: Weight = 4.5
     gate_output_share: Share = 0.7
@@ -77,6 +81,10 @@ class ClassWeights:
     def reads_frozen_text(self) -> bool:
         return min(self.tuned_share, self.tuned_share_of_new) < 1 or self.novelty is not None
 
+    def for_bare_prompt(self) -> Self:
+        """Where all that is known of the names without images is in the tuned text."""
+        return replace(self, tuned_share_of_new=1.0, gate_tuned_share=1.0)
+
     @classmethod
     def mean(cls, every: Sequence[Self], num_classes: int) -> Self:
         """For several parts' classes together. Each counts by the classes that it was fitted on."""
@@ -89,11 +97,15 @@ class ClassWeights:
         return _mean([one._among(num_classes) for one in every], shares, **given)
 
     def _among(self, num_classes: int) -> Self:
-        """The odds of the usual output fall as the square root of the number of classes."""
-        if num_classes == self.usual_output_among:
+        """The regression's odds fall as the square root of the number of classes. The cosine stays as it is."""
+        before, output = self.usual_output_among, self.usual_output
+        if num_classes == before:
             return self
-        odds = self.usual_output / (1 - self.usual_output) * math.sqrt(self.usual_output_among / num_classes)
-        return replace(self, usual_output=min(max(odds / (1 + odds), 0.01), 0.99), usual_output_among=num_classes)
+        odds = output / (1 - output) * math.sqrt(before / num_classes)
+        cosine = (output - 1 / before) / (1 - 1 / before) if before > 1 else output
+        by_cosine = cosine + (1 - cosine) / num_classes
+        output = self.cosine_share * by_cosine + (1 - self.cosine_share) * odds / (1 + odds)
+        return replace(self, usual_output=min(max(output, 0.01), 0.99), usual_output_among=num_classes)
 
 
 @dataclass(frozen=True)
@@ -119,6 +131,9 @@ class TagWeights:
     @property
     def reads_frozen_text(self) -> bool:
         return True
+
+    def for_bare_prompt(self) -> Self:
+        return replace(self, tuned_share_of_new=1.0)
 
     @classmethod
     def mean(cls, every: Sequence[Self], num_classes: int) -> Self:

@@ -16,6 +16,7 @@ from ..data.features import FeatureSet
 from ..data.labelled import LabelledImages
 from ..evaluation.estimate import LeftOutScores, estimate, left_out_scores
 from ..heads.copies import copy_groups
+from ..heads.doubt import doubts_of_labels, doubts_of_tags
 from ..heads.picking import pick
 from ..prompts.names import ClassName
 
@@ -23,15 +24,10 @@ VIEW = "label"
 THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
 CONFUSED_PAIRS = 5
 LEAST_TO_LABEL_NEXT = 20
-#: The ridge for suspects, over the features' variance: firmer than a head's, so that wrong labels cannot vouch for
-#: each other. It comes to about 0.2 on photographs.
-SUSPECT_RIDGE = 0.35
 #: Duplicates are this many times closer than images that are merely left out together.
 DUPLICATE_STRICTNESS = 2.5
 #: Above this doubt, a label is more likely wrong than right.
 DOUBTFUL = 0.5
-#: People forget a tag more often than they give a wrong one.
-WRONG_PER_MISSING = 0.25
 
 
 @dataclass(frozen=True)
@@ -61,29 +57,27 @@ def examine(
     base: AdaptedModel, names: Sequence[ClassName], rows: LabelledImages, data: FeatureSet, pool: FeatureSet | None
 ) -> Findings:
     model = learned(base, names, data)
-    suspects = [one for one in rank_suspects(base, names, data) if not rows.is_confirmed(one.row)]
+    left_out = left_out_scores(model, VIEW, data, max_rows=len(data))
+    suspects = [one for one in rank_suspects(left_out) if not rows.is_confirmed(one.row)]
     # A new copy opens its group again.
     duplicates = [group for group in find_duplicates(model, data) if not all(map(rows.is_kept_duplicate, group))]
     picks = label_next(model, data, pool, max(len(data.classes), LEAST_TO_LABEL_NEXT)) if pool else []
-    return Findings(rows, data, trust(model, data), suspects, duplicates, picks)
+    return Findings(rows, data, trust(model, left_out), suspects, duplicates, picks)
 
 
-def learned(
-    base: AdaptedModel, names: Sequence[ClassName], data: FeatureSet, ridge: float | None = None
-) -> AdaptedModel:
+def learned(base: AdaptedModel, names: Sequence[ClassName], data: FeatureSet) -> AdaptedModel:
     """The adapter that `train --max_steps 0` would save."""
     set_task(model := base.holding(base.adapter), data.multi_label)
-    add_images(model, VIEW, names, data, ridge)
+    add_images(model, VIEW, names, data)
     return model
 
 
-def trust(model: AdaptedModel, data: FeatureSet) -> dict[str, Any]:
+def trust(model: AdaptedModel, left_out: LeftOutScores) -> dict[str, Any]:
     """Every figure is of images that were left out. They are None where no class has two unlike images."""
-    left_out = left_out_scores(model, VIEW, data, max_rows=len(data))
     scores, results = estimate(model, VIEW, left_out, "") or (None, [])
     first = results[0] if results else None
     interval = first and [first.figure.low, first.figure.high]
-    if scores and data.multi_label:
+    if scores and left_out.data.multi_label:
         return {**scores.figures(), "interval": interval}
     figures = {"accuracy": first and first.figure.value, "zero_shot_accuracy": first and first.zero_shot.value}
     return {"images": int(left_out.judged.sum()), **figures, "interval": interval, **_confusions(left_out)}
@@ -117,27 +111,23 @@ def _confusions(left_out: LeftOutScores) -> dict[str, Any]:
     }
 
 
-def rank_suspects(base: AdaptedModel, names: Sequence[ClassName], data: FeatureSet) -> list[Suspect]:
+def rank_suspects(left_out: LeftOutScores) -> list[Suspect]:
     """The most doubtful first: every image that can be judged, or the tags likeliest to be missing or wrong."""
-    ridge = max(SUSPECT_RIDGE * _scaled(base, data).var(0).sum().item(), 1e-3)
-    left_out = left_out_scores(learned(base, names, data, ridge), VIEW, data, max_rows=len(data))
-    if data.multi_label:
-        return _doubtful_tags(data, left_out.logits)
-    labels, classes = left_out.data.labels, left_out.data.classes
-    own = left_out.logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
-    suggested = left_out.logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
-    ranked = [row for row in own.argsort(stable=True).tolist() if left_out.judged[row]]
+    if left_out.data.multi_label:
+        return _doubtful_tags(left_out.data, left_out.logits)
+    rows, classes = left_out.judged.nonzero()[:, 0], left_out.data.classes
+    logits, labels = left_out.logits[rows], left_out.data.labels[rows]
+    doubts = doubts_of_labels(logits, labels)
+    suggested = logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
     return [
-        Suspect(row, classes[int(labels[row])], classes[int(suggested[row])], 1 - own[row].exp().item())
-        for row in ranked
+        Suspect(int(rows[place]), classes[int(labels[place])], classes[int(suggested[place])], doubts[place].item())
+        for place in doubts.argsort(descending=True, stable=True)
     ]
 
 
 def _doubtful_tags(data: FeatureSet, log_odds: Tensor) -> list[Suspect]:
     """All that are more likely wrong than right, and at least as many as there are images."""
-    # A tag can be wrong on any image, but missing only from those that show it, so a given tag is likelier to be right.
-    given_is_wrong = (WRONG_PER_MISSING * data.labels.float().mean(0)).log() - log_odds
-    doubts, places = log_odds.where(~data.labels, given_is_wrong).sigmoid().flatten().sort(descending=True, stable=True)
+    doubts, places = doubts_of_tags(log_odds, data.labels).flatten().sort(descending=True, stable=True)
     count = max(int((doubts > DOUBTFUL).sum()), len(data))
     cells = (divmod(place, len(data.classes)) for place in places[:count].tolist())
     return [

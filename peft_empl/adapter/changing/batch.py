@@ -8,7 +8,6 @@ from torch import Tensor
 from ...backbones import TokenIds
 from ...backbones.layers import Layers
 from ...heads.head import NameFeatures
-from ...heads.weights import ClassWeights
 from ...prompts.names import ClassName
 from ..adapter import Adapter
 from ..model import AdaptedModel
@@ -16,6 +15,7 @@ from ..parts import Part
 from .combining import ADDED, free_name
 
 ROWS_AT_ONCE = 2048
+TUNED_SHARE_OF_NEW = 0.5
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,6 @@ class Batch:
     rows: Tensor
     labels: Tensor
     ids: Tensor
-    ridge: float | None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -79,7 +78,7 @@ class Batch:
     def tuned_share(self) -> float:
         """The tuned text's say in a new name. It has one only if the pull holds it near the frozen text."""
         is_held = self.model.adapter.settings.pull_weight and self.model.context(self.view).started_from_words
-        return ClassWeights.tuned_share if is_held else 0.0
+        return TUNED_SHARE_OF_NEW if is_held else 0.0
 
 
 def own_parts(adapter: Adapter, view: str, fits: Callable[[Part], bool] = bool) -> tuple[list[Part], Part]:

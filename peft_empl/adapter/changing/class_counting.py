@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from ...heads.capacity import ranks_for
 from ...heads.fitting import fit_class_weights
 from ...heads.statistics import ClassStatistics, measure, merge, subtract, truncate
 from ...heads.tasks import UNKNOWN_CLASS
@@ -26,8 +25,8 @@ def count_classes(batch: Batch, has_every_image: bool) -> tuple[list[Part], int]
     starts_anew = {part for part in held if has_every_image or not (part.images and len(part.images.ids))}
     if any(held[part].any() for part in starts_anew):
         texts, opening = batch.frozen_text()
-        weights, rank = fit_class_weights(
-            batch.all_features, batch.labels, texts, batch.layers, opening, are_numbers(batch.names), batch.ridge
+        weights = fit_class_weights(
+            batch.all_features, batch.labels, texts, batch.layers, opening, are_numbers(batch.names)
         )
     moved = torch.zeros_like(is_new)
     for part, mask in held.items():
@@ -39,8 +38,11 @@ def count_classes(batch: Batch, has_every_image: bool) -> tuple[list[Part], int]
         if grown.images:
             moved[mask] |= _have_moved(grown.images, own)
         if part in starts_anew:
-            statistics, own = truncate(measure(own.chunks(), len(grown.classes)), own.block_sizes, rank), own.by_id()
-            own_weights = replace(weights, tuned_share_of_new=_tuned_share_of_new(batch, part, statistics))
+            statistics = truncate(measure(own.chunks(), len(grown.classes)), own.block_sizes)
+            own = own.by_id()
+            own_weights = replace(weights, tuned_share_of_new=batch.tuned_share)
+            if _needs_tuned_text(part, statistics):
+                own_weights = own_weights.for_bare_prompt()
             images = CountedImages(statistics, own.layers, own_weights, own.ids, own.labels, batch.model.response())
         else:
             assert grown.images is not None
@@ -49,15 +51,10 @@ def count_classes(batch: Batch, has_every_image: bool) -> tuple[list[Part], int]
     return [part for part in parts if part.classes or part in adapter.parts], int(moved.sum())
 
 
-def _tuned_share_of_new(batch: Batch, part: Part, statistics: ClassStatistics) -> float:
+def _needs_tuned_text(part: Part, statistics: ClassStatistics) -> bool:
     """A bare prompt knows its earlier classes through the tuned text alone, so those without images must keep it."""
-    if (statistics.counts[: len(part.classes)] > 0).all():
-        return batch.tuned_share
-    return (
-        1.0
-        if part.is_bare_prompt or (part.images and part.images.head_weights.tuned_share_of_new == 1)
-        else batch.tuned_share
-    )
+    was_bare = part.is_bare_prompt or bool(part.images and part.images.head_weights.tuned_share_of_new == 1)
+    return was_bare and not statistics.counts[: len(part.classes)].all()
 
 
 def _recorded_classes(images: CountedImages, ids: torch.Tensor) -> torch.Tensor:
@@ -86,15 +83,12 @@ def _updated(images: CountedImages, batch: Batch) -> CountedImages:
     if not len(incoming := batch.select(moved | ~is_counted)):
         return images
 
-    rank = len(statistics.factors)
-    was_widest = rank >= min(ranks_for(statistics.counts)[-1], statistics.degrees_of_freedom)
     if moved.any():
         outgoing = replace(batch, labels=recorded).select(moved)
-        statistics = subtract(
-            statistics, measure(outgoing.chunks(), classes), images.block_sizes, rank + int(moved.sum())
-        )
+        rank = len(statistics.factors) + len(outgoing)
+        statistics = subtract(statistics, measure(outgoing.chunks(), classes), images.block_sizes, rank)
     statistics = merge([statistics, measure(incoming.chunks(), classes)], [torch.arange(classes)] * 2, classes)
-    statistics = truncate(statistics, images.block_sizes, ranks_for(statistics.counts)[-1] if was_widest else rank)
+    statistics = truncate(statistics, images.block_sizes)
     stays = ~torch.isin(images.ids, incoming.ids)
     ids, order = torch.cat([images.ids[stays], incoming.ids]).sort()
     return replace(

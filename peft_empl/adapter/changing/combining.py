@@ -4,12 +4,14 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ...backbones.identity import probes_agree
 from ...backbones.layers import POOLED
 from ...cache import digest
 from ...messages import counted, some
+from ...prompts.deep import DeepContext
 from ...settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES, Settings, lacks_other_view, template_fields
 from ..adapter import Adapter
 from ..overlap import counted_twice
@@ -43,6 +45,7 @@ def combine(
         one for one in sources if method == "linear" or contents & set(map(_content, one.adapter.parts))
     ] or sources
     _check_contexts_agree(sources)
+    _check_openings_agree(sources)
 
     adapters, views = [adapter for _, adapter in sources], {part.view for part in parts}
     if pair_template is not None and set(template_fields(pair_template)) != views:
@@ -210,6 +213,17 @@ def _check_contexts_agree(sources: Sequence[Source]) -> None:
                 earlier, expected = first.setdefault((layout.kind, setting), (source, value))
                 if value != expected:
                     raise _misfit(source.name, earlier.name, setting, source.adapter.settings, earlier.adapter.settings)
+
+
+def _check_openings_agree(sources: Sequence[Source]) -> None:
+    """Deep parts read one stock pass, so the words of one would stand in for the others'."""
+    openings = []
+    for name, adapter in sources:
+        if deep := [part.context.opening for part in adapter.parts if isinstance(part.context, DeepContext)]:
+            openings.append((name, min(deep)))
+    for (first, ours), (name, theirs) in pairwise(openings):
+        if ours != theirs:
+            raise ValueError(f"{name!r} does not fit {first!r}: its `init_text` or `prefix_text` differs.")
 
 
 def _misfit(name: str, first: str, field: str, theirs: object, ours: object) -> ValueError:

@@ -1,6 +1,5 @@
 """Renaming, describing, merging and dropping classes, with no images."""
 
-import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,6 @@ import torch
 
 from ...data.descriptions import read_descriptions
 from ...data.words import read_as_words
-from ...heads.fitting import USUAL_PROMPT_WEIGHT
 from ...heads.weights import ClassWeights
 from ...messages import counted, some
 from ...prompts.names import ClassList, ClassName, check_distinct, is_code
@@ -127,12 +125,11 @@ def _changed(adapter: Adapter, changes: Mapping[Place, ClassName | None]) -> Ada
 
 
 def _trusting_words(part: Part, share: float) -> Part:
-    """The text's weights were fitted on codes. As far as words have taken their place, the usual ones return."""
+    """The text's weights were fitted on codes. As far as words have taken their place, the prior's return."""
     if not (share and part.images and isinstance(old := part.images.head_weights, ClassWeights)):
         return part
-    gate = ("gate_name_weight", "gate_output_weight", "gate_distance_weight", "gate_bias")
-    usual = {name: (1 - share) * getattr(old, name) + share * getattr(ClassWeights, name) for name in gate}
-    alpha = math.pow(old.prompt_weight, 1 - share) * math.pow(USUAL_PROMPT_WEIGHT, share)
+    names = ("prompt_weight", "centring", "gate_name_weight", "gate_output_weight", "gate_distance_weight", "gate_bias")
+    restored = {name: (1 - share) * getattr(old, name) + share * getattr(ClassWeights, name) for name in names}
     novelty = None if old.novelty and old.novelty.name_weight else old.novelty  # its limit was set on the old logits
-    weights = replace(old, **usual, prompt_weight=max(alpha, old.prompt_weight), novelty=novelty)
+    weights = replace(old, **restored, novelty=novelty)
     return replace(part, images=replace(part.images, head_weights=weights))

@@ -60,9 +60,7 @@ def note_column(model: AdaptedModel, view: str, columns: Sequence[str]) -> None:
         model.store(replace(adapter, parts=parts))
 
 
-def add_images(
-    model: AdaptedModel, view: str, names: Sequence[ClassName], data: FeatureSet, ridge: float | None = None
-) -> Outcome:
+def add_images(model: AdaptedModel, view: str, names: Sequence[ClassName], data: FeatureSet) -> Outcome:
     """Count each image once, under the labels that it has now. Given every counted image, fit the head again."""
     model.check_fresh()
     if not (data.features.sum().isfinite() or data.features.isfinite().all()):
@@ -81,7 +79,7 @@ def add_images(
 
     names = [name if (index := known.index(name)) is None else known.names[index] for name in names]
     layers = POOLED if model.has_pooled_only(data.features) else model.layers
-    batch = Batch(model, view, names, data.features, layers, rows, labels, data.ids[rows], ridge)
+    batch = Batch(model, view, names, data.features, layers, rows, labels, data.ids[rows])
     counted_ids = torch.cat([data.ids[:0], *(one.images.ids for one in before.labellings(view).values())])
     parts, changed = COUNTERS[before.task](batch, bool(torch.isin(counted_ids, data.ids).all()))
     model.store(before.with_parts(parts))

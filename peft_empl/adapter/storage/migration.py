@@ -24,13 +24,17 @@ def upgraded(values: Values) -> Values:
     values = copy.deepcopy(values) | {"format_version": FORMAT_VERSION}
     try:
         if values["base"] is not None:  # else it is a config alone, of settings
-            _from_format_2(_from_format_1(values) if version == 1 else values, has_image_labels=version > 1)
+            if version == 1:
+                _from_format_1(values)
+            if version <= 2:
+                _from_format_2(values, has_image_labels=version > 1)
+            _from_format_3(values)
     except (KeyError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise ValueError(f"The adapter's config is not that of format {version}: {error!r:.100}.") from error
     return values
 
 
-def _from_format_1(values: Values) -> Values:
+def _from_format_1(values: Values) -> None:
     """It had no pull and no half precision, knew a class by its tokens alone, and saved no head."""
     values |= {"frozen_pull": 0.0, "default_dtype": "float32", "recipes": {}}
     texts: dict[tuple[str, tuple[int, ...]], str] = {}
@@ -39,7 +43,6 @@ def _from_format_1(values: Values) -> Values:
             name["text"] = texts.setdefault((part["view"], tuple(name["token_ids"])), name["text"])
     for view in {part["view"] for part in values["parts"] if part["statistics"]}:
         values["recipes"][view] = _first_head([part for part in values["parts"] if part["view"] == view])
-    return values
 
 
 def _from_format_2(values: Values, has_image_labels: bool) -> None:
@@ -77,6 +80,16 @@ def _from_format_2(values: Values, has_image_labels: bool) -> None:
             # It was not recorded. The reader takes the labels that the adapter has.
             "pseudo_labels_from": "" if is_pool else None,
         }
+
+
+def _from_format_3(values: Values) -> None:
+    """Its classes were scored by the regression alone, and its gate read the same text as new names did."""
+    of_parts = [part["statistics"]["head"] for part in values["parts"] if part["statistics"]]
+    for head in (*values["recipes"].values(), *of_parts):
+        if head["task"] == "classes":
+            head |= {"cosine_share": 0.0, "gate_tuned_share": head["tuned_share_of_new"]}
+            for name, value in {"filter_limit": 1.45, "filter_name_weight": 0.06, "filter_slope": 5.5}.items():
+                head.setdefault(name, value)  # format 2 had no filters
 
 
 def _first_head(parts: list[Values]) -> Values:

@@ -17,7 +17,7 @@ from ...prompts.kinds import Layout
 from ...prompts.names import ClassList, ClassName, Tokens
 from ...settings import MAX_CLASSES
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAX_PARTS, MAX_IMAGES = 1000, 10**8
 
 Probe = Annotated[tuple[Number, ...], Field(max_length=64)]

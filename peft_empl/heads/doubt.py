@@ -1,0 +1,48 @@
+"""The probability that a label is wrong, under a rate of wrong labels that is fitted with it.
+
+A head errs on hard images too, so one minus its probability of the given label would doubt many that are right.
+"""
+
+from collections.abc import Callable
+from itertools import product
+
+import torch
+from torch import Tensor
+
+#: Of wrong labels. The lowest stands for none, and still lets a label be doubted that the head finds absurd.
+RATES = (0.001, 0.003, 0.01, 0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.27, 0.35)
+#: Of the logits. Wrong labels made the head's weights too timid for the true classes.
+SHARPNESSES = (0.25, 0.5, 0.7, 0.85, 1.0, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0)
+#: People forget a tag more often than they give a wrong one.
+WRONG_PER_MISSING = 0.25
+
+
+def doubts_of_labels(logits: Tensor, labels: Tensor) -> Tensor:
+    """(images,), from held-out logits. A wrong label is any of the other classes alike."""
+    others = logits.shape[1] - 1
+
+    def log_odds(sharpness: float) -> Tensor:
+        scaled = sharpness * logits.double()
+        return scaled.gather(1, labels[:, None])[:, 0] - scaled.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
+
+    return _posterior(log_odds, leaving=torch.tensor(1.0), arriving=torch.tensor(1 / others))
+
+
+def doubts_of_tags(log_odds: Tensor, present: Tensor) -> Tensor:
+    """(images, tags), from held-out log-odds. A tag can be wrong on any image, but missing only where it belongs."""
+    invented = WRONG_PER_MISSING * present.double().mean(0)
+    of_given = log_odds.where(present, -log_odds).double()
+    return _posterior(of_given.mul, leaving=invented.where(~present, 1), arriving=invented.where(present, 1))
+
+
+def _posterior(log_odds: Callable[[float], Tensor], leaving: Tensor, arriving: Tensor) -> Tensor:
+    """At the sharpness and the rate that make the given answers likeliest. `log_odds` are that each is true.
+
+    A true answer turns into another with probability `rate · leaving`, and another into it with `rate · arriving`.
+    """
+    best, doubts = -torch.inf, torch.empty(0)
+    for odds, rate in product(map(log_odds, SHARPNESSES), RATES):
+        right, wrong = (1 - rate * leaving) * odds.sigmoid(), rate * arriving * (-odds).sigmoid()
+        if (likelihood := (right + wrong).log().sum().item()) > best:
+            best, doubts = likelihood, wrong / (right + wrong)
+    return doubts
