@@ -11,9 +11,8 @@ from ..data.features import FeatureSet
 from ..data.images import ImageSource, path_of
 from ..messages import printable
 from ..outputs import Output
+from .cards import nearest_examples, pictures_of, questions_of
 from .findings import DOUBTFUL, Findings
-from .pictures import pictures_of
-from .questions import nearest_examples, questions_of
 from .table import Row, Table
 
 MAX_CLASSES_IN_MATRIX = 40

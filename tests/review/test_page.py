@@ -8,7 +8,7 @@ from PIL import Image
 from playwright.sync_api import expect
 from tiny import picture, write_folder
 
-from peft_empl.review import pictures
+from peft_empl.review import cards
 
 
 def test_two_tabs_share_their_choices(review, open_page, messy, tmp_path):
@@ -155,7 +155,7 @@ def test_sixty_numbered_classes_are_typed_by_name(review, tmp_path):
 
 
 def test_a_large_dataset_fits_a_phone(review, tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures, "MAX_PICTURES", 50)
+    monkeypatch.setattr(cards, "MAX_PICTURES", 50)
     data = noise_folder(tmp_path / "data", 40, 400)
     shutil.copy(data / "0/#0 5%.png", data / "0/copy.png")
     tab = review(data, width=360)

@@ -1,16 +1,29 @@
-"""What the page asks of one column of labels, and the examples that help to answer. Rows are the table's."""
+"""What the page shows of a row of the table: its question, its picture, and the examples that help to answer."""
 
+import base64
+import io
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data.features import FeatureSet
+from ..data.images import ImageSource, UnreadableImageError, open_image
+from ..heads.tasks import task_of
 from ..numerics import unit
 from .findings import DOUBTFUL, Findings
+from .table import Row
 
+LARGE = 640
+SMALL = 144
+#: Beyond so many, an image is shown from its own file, so that a large dataset still gives a page that opens.
+MAX_PICTURES = 3000
+#: The images that are asked about may take up as many pixels as so many large ones, and so may the others.
+LARGE_PICTURES = 200
 #: The page shows up to four, and passes over those that have since been dropped or moved.
 EXAMPLES = 6
 
@@ -40,8 +53,10 @@ def nearest_examples(
     shown: Set[int],
 ) -> dict[int, dict[int, list[int]]]:
     """For each row that is `shown`, and each class that it has or may have: the nearest rows that are not in doubt."""
-    data, places = findings.data, findings.rows.positions
-    has = data.labels if data.multi_label else torch.nn.functional.one_hot(data.labels, len(data.classes)).bool()
+    data = findings.data
+    places = findings.rows.positions
+    has = torch.zeros(len(data), len(data.classes), dtype=torch.bool)
+    has[task_of(data.labels).pairs(data.labels).unbind(1)] = True
     index = {name: label for label, name in enumerate(data.classes)}
     trusted = has & torch.tensor([place in shown for place in places.tolist()])[:, None]
     for one in findings.suspects:
@@ -66,3 +81,29 @@ def nearest_examples(
         for place, others in zip(asking, nearest, strict=True):
             examples[place][label] = [other for other in others if other != place][:EXAMPLES]
     return dict(examples)
+
+
+def pictures_of(rows: Sequence[Row], asked: Sequence[int]) -> dict[int, str]:
+    """By row: of those that are `asked` about, and then of other training rows, spread over the dataset."""
+    first = dict.fromkeys(list(dict.fromkeys(asked))[:MAX_PICTURES])
+    others = [place for place, row in enumerate(rows) if row.id and not row.is_from_pile and place not in first]
+    room = min(MAX_PICTURES - len(first), len(others))
+    others = [others[number * len(others) // room] for number in range(room)]
+    sides = {place: _side(len(group)) for group in (first, others) for place in group}
+    with ThreadPoolExecutor() as pool:
+        pictures = pool.map(lambda place: _picture(rows[place].image, sides[place]), sides)
+        return {place: picture for place, picture in zip(sides, pictures, strict=True) if picture}
+
+
+def _side(count: int) -> int:
+    return min(max(round(LARGE * math.sqrt(LARGE_PICTURES / count)), SMALL), LARGE)
+
+
+def _picture(source: ImageSource, side: int) -> str | None:
+    try:
+        image = open_image(source, side).copy()
+    except UnreadableImageError:  # a row that is dropped or not labelled has not been read before
+        return None
+    image.thumbnail((side, side))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=75)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
