@@ -72,6 +72,14 @@ const labelChanges = ({row, view}, names) => [
   ...isDropped(row) ? [[row, DROPPED, false]] : [],
 ];
 
+/** Unlike undo, this needs no history, so it works after a reload and on what the table has recorded. */
+function takingBack({row, view, group}) {
+  const kept = (group ?? [row]).filter(isKept).map(copy => [copy, KEPT, false]), field = labelField(view);
+  if (group && kept.length) return kept;
+  if (isRelabelled(row, view)) return [[row, field, given(row, field)]];
+  return isConfirmed(row, view) ? [[row, field, {...given(row, field), isConfirmed: false}]] : kept;
+}
+
 /** For a card, the panel and the keys alike. `words` is empty where a decision does not apply. */
 const DECISIONS = {
   accept: {
@@ -84,6 +92,10 @@ const DECISIONS = {
     changes: entry => entry.group ? remaining(entry.group).map(row => [row, KEPT, true])
       : labelChanges(entry, namesOf(entry.row, entry.view) ?? []),
   },
+  back: {
+    words: entry => takingBack(entry).length > 0 && "Take back",
+    changes: takingBack,
+  },
   drop: {
     words: ({row}) => isDropped(row) ? "Restore" : "Drop",
     changes: ({row}) => [[row, DROPPED, !isDropped(row)]],
@@ -92,7 +104,7 @@ const DECISIONS = {
 const wordsFor = (name, entry) => canEdit(entry.row) && DECISIONS[name].words(entry) || "";
 
 function decide(name, entry, movesOn = true) {
-  if (wordsFor(name, entry)) act(entry, DECISIONS[name].changes(entry), movesOn);
+  if (wordsFor(name, entry)) act(entry, DECISIONS[name].changes(entry), movesOn && name !== "back");
 }
 
 /** Its `show` brings it up to date, as does that of every element of the class "live". */
@@ -114,9 +126,13 @@ function card(entry) {
     picture(row),
     element("span", {className: "file", title: pathOf(row)}, printable(fileNameOf(row))),
     label, state,
-    element("div", {className: "actions"}, ...(entry.group ? ["drop"] : ["accept", "right", "drop"]).map(button)));
+    element("div", {className: "actions"}, ...(entry.group ? ["back", "drop"] : Object.keys(DECISIONS)).map(button)));
   made.onfocus = () => select(entry);
-  made.onclick = event => event.target.closest("button") || byId("panel").classList.add("open");
+  made.onclick = event => {
+    if (event.target.closest("button")) return;
+    select(entry);  // it may have had the focus already
+    byId("panel").classList.add("open");
+  };
   made.show = () => {
     const column = views.length > 1 ? `${printable(views[view].column)}: ` : "";
     label.textContent = column + inWords(namesOf(row, view));

@@ -5,6 +5,7 @@ const DROPPED = "dropped", KEPT = "kept", STORE = "peft-empl/";
 const labelField = view => `label:${views[view].column}`;
 const isSame = (one, other) => JSON.stringify(one) === JSON.stringify(other);
 const trainingRows = [...rows.keys()].filter(row => !rows[row].split);
+const isSameNames = (one, other) => isSame(one?.toSorted(), other?.toSorted());
 const contentOf = row => rows[row].id ?? rows[row].path;
 const canEdit = row => data.canBeSaved && Boolean(rows[row].path);
 
@@ -38,20 +39,39 @@ const storage = {
   },
 };
 
-/**
- * All local pages share one storage, and one pile may be labelled for two purposes. So choices belong to a project,
- * which is known by a sample of its labelled images: it may grow, move and be corrected, while half of those remain.
- */
-function findProject() {
-  const labelled = trainingRows.flatMap(row => rows[row].labels.flatMap(
-    (names, view) => names ? [`${contentOf(row)} ${views[view].column} ${names}`] : []));
-  const present = new Set(labelled), projects = storage.get("projects") ?? [];
-  const found = projects.findIndex(sample => 2 * sample.filter(one => present.has(one)).length >= sample.length);
-  if (found < 0) storage.set("projects", [...projects, labelled.sort().slice(0, 64)]);
-  return found < 0 ? projects.length : found;
+/** Sets entries of the storage, each `[key, value]`, and returns the function that takes that back. */
+function store(entries) {
+  storage.read();
+  const before = entries.map(([key]) => [key, storage.get(key)]);
+  for (const [key, value] of entries) storage.set(key, value);
+  readChoices();
+  return () => store(before);
+}
+
+/** For each column, by name, the rows that have a class in the table. */
+const givenMembers = views.map((_, view) => grouped(trainingRows, row => rows[row].labels[view] ?? []));
+
+/** The same images, in whatever order the rows come. */
+const sampleOf = members => members.map(contentOf).sort().slice(0, 5);
+
+/** What another page says of the choices made here. A few images of each class let it see that one was renamed. */
+const origin = {
+  name: data.commands.dataset,
+  classes: views.flatMap(view => view.classes).slice(0, 6),
+  samples: Object.fromEntries(givenMembers.map((members, view) => [
+    labelField(view), [...members].map(([name, own]) => [name, sampleOf(own)]),
+  ])),
+};
+
+/** A folder in which a class has lost all the images that were sampled of it holds another dataset now. */
+function findOwnId(generation = 0) {
+  const id = `${data.datasetId}_${generation}`;
+  const samples = Object.values(storage.get(`origin/${id}`)?.samples ?? {}).flat();
+  const isPresent = ([, contents]) => contents.some(content => rowsByContent.has(content));
+  return samples.every(isPresent) ? id : findOwnId(generation + 1);
 }
 storage.read();
-const project = data.canBeSaved ? findProject() : null;
+const ownId = findOwnId();
 
 /** What the table says. */
 function given(row, field) {
@@ -63,30 +83,58 @@ function given(row, field) {
 
 /** A choice has a key of its own, so no tab overwrites another's. Only exact copies are told apart by their paths. */
 function keyOf(row, field) {
-  const key = path => `${project}/${JSON.stringify([contentOf(row), path, field])}`, own = key(rows[row].path);
+  const key = path => `${ownId}/${JSON.stringify([contentOf(row), path, field])}`, own = key(rows[row].path);
   return rowsByContent.get(contentOf(row)).length > 1 || storage.get(own) ? own : key("");
 }
 
-/** By row, the fields that differ from the table. */
+/** All local pages share one storage, and one pile may be labelled for two purposes. So this is by dataset. */
+function storedChoices() {
+  const choices = [...storage.entries].flatMap(([key, choice]) => {
+    const [, datasetId, subject] = key.slice(STORE.length).match(/^(\w+)\/(\[.*)$/s) ?? [];
+    if (!subject) return [];
+    const [content, path, field] = JSON.parse(subject);
+    return [{datasetId, content, path, field, ...choice}];
+  });
+  // A choice about one copy comes after one about the content, and so wins.
+  return grouped(choices.sort((one, other) => one.path.length - other.path.length), choice => [choice.datasetId]);
+}
+
+/** A choice about one of several copies follows it when the dataset moves. */
+function rowsOf({content, path}) {
+  const copies = rowsByContent.get(content) ?? [];
+  if (!path) return copies;
+  const same = copies.filter(row => rows[row].path === path);
+  if (same.length || copies.length < 2) return same;
+  const ending = whole => whole.split(/[\\/]/).slice(-2);
+  const moved = copies.filter(row => isSame(ending(rows[row].path), ending(path)));
+  return moved.length === 1 ? moved : [];
+}
+
+const isSameValue = (one, other) => isSameNames(one?.names, other?.names)
+  && (one?.isConfirmed ?? one) === (other?.isConfirmed ?? other);
+
+/** By row, the fields in which these choices differ from the table. */
+function changesOf(choices) {
+  const changes = new Map();
+  for (const choice of choices) {
+    const {field, value, was} = choice;
+    // Where the table has changed since, it is the later word.
+    for (const row of rowsOf(choice).filter(row => isSameValue(was, given(row, field)))) {
+      const fields = {...changes.get(row), [field]: value};
+      if (isSameValue(value, was)) delete fields[field];
+      if (Object.keys(fields).length) changes.set(row, fields);
+      else changes.delete(row);
+    }
+  }
+  return changes;
+}
+
 let chosen = new Map();
+const ownChoices = () => data.canBeSaved && storedChoices().get(ownId) || [];
 
 function readChoices() {
   storage.read();
-  const prefix = `${STORE}${project}/`;
-  const choices = [...storage.entries].filter(([key]) => key.startsWith(prefix))
-    .map(([key, choice]) => [...JSON.parse(key.slice(prefix.length)), choice]);
-  chosen = new Map();
-  // A choice about one copy comes after one about the content, and so wins.
-  for (const [content, path, field, {value, was}] of choices.sort((one, other) => one[1].length - other[1].length)) {
-    for (const row of rowsByContent.get(content) ?? []) {
-      // Where the table has changed since, it is the later word.
-      if ((path && path !== rows[row].path) || !isSame(was, given(row, field))) continue;
-      const fields = {...chosen.get(row), [field]: value};
-      if (isSame(value, was)) delete fields[field];
-      if (Object.keys(fields).length) chosen.set(row, fields);
-      else chosen.delete(row);
-    }
-  }
+  chosen = changesOf(ownChoices());
 }
 
 const valueOf = (row, field) => chosen.get(row)?.[field] ?? given(row, field);
@@ -95,22 +143,18 @@ const isKept = row => valueOf(row, KEPT);
 /** The row's class or tags, or null if it is not labelled yet. */
 const namesOf = (row, view) => (chosen.get(row)?.[labelField(view)] ?? {names: rows[row].labels[view]}).names;
 const isConfirmed = (row, view) => valueOf(row, labelField(view)).isConfirmed;
-const isRelabelled = (row, view) => !isSame(namesOf(row, view)?.toSorted(), rows[row].labels[view]?.toSorted());
+const isRelabelled = (row, view) => !isSameNames(namesOf(row, view), rows[row].labels[view]);
 
-/** Makes changes, each `[row, field, value]`, and returns the function that takes them back. */
-function choose(changes) {
+/** Makes changes, each `[row, field, value]`, stores `more` with them, and returns the function that takes all back. */
+function choose(changes, more = []) {
   storage.read();
-  const before = changes.map(([row, field, value]) => {
-    const key = keyOf(row, field), old = storage.get(key);
-    storage.set(key, {value, was: given(row, field)});
-    return [key, old];
-  });
-  readChoices();
-  return () => {
-    for (const [key, old] of before) storage.set(key, old);
-    readChoices();
-  };
+  storage.set(`origin/${ownId}`, origin);
+  const entryOf = ([row, field, value]) => [keyOf(row, field), {value, was: given(row, field), time: Date.now()}];
+  return store([...changes.map(entryOf), ...more]);
 }
+
+const listed = changes => [...changes].flatMap(([row, fields]) => Object.entries(fields).map(one => [row, ...one]));
+const discardChoices = () => choose(listed(chosen).map(([row, field]) => [row, field, given(row, field)]));
 
 /** By name, the rows that have a class now. Classes that were typed on the page are among them. */
 function membersOf(view) {

@@ -3,14 +3,19 @@
 const undoStack = [], shelf = byId("shelf"), searchBox = byId("search");
 let savedAs = null;
 
+/** With null, nothing is selected. */
 function select(entry) {
   if (entry === selected) return;
   selected?.card.classList.remove("current");
-  if (entry.row !== selected?.row) showLarge(entry.row);
+  if (entry && entry.row !== selected?.row) byId("large").replaceChildren(largePicture(entry.row));
   selected = entry;
-  entry.card.classList.add("current");
+  entry?.card.classList.add("current");
+  if (!entry) byId("panel").classList.remove("open");
   showPanel();
 }
+
+const isAboveView = card => card.getBoundingClientRect().bottom <= document.querySelector("header").offsetHeight;
+const isInView = card => !isAboveView(card) && card.getBoundingClientRect().top < innerHeight;
 
 /** The focus goes back to the card after every click, or Enter would press the same button again. */
 function focusOn(entry) {
@@ -31,10 +36,14 @@ function neighbour(entry, step, mayLeave) {
   return cards[cards.indexOf(entry.card) + step]?.entry ?? entry;
 }
 
-function act(entry, changes, movesOn) {
-  undoStack.push({entry, takeBack: choose(changes)});
+function record(takeBack, entry) {
+  undoStack.push({entry, takeBack});
   savedAs = null;
   show();
+}
+
+function act(entry, changes, movesOn) {
+  record(choose(changes), entry);
   focusOn(movesOn && !hasLostEveryCopy(entry.row) ? neighbour(entry, 1, false) : entry);
 }
 
@@ -44,7 +53,8 @@ function undo() {
   takeBack();
   savedAs = null;
   show();
-  focusOn(entry);
+  if (entry) focusOn(entry);
+  else document.activeElement.blur();
 }
 
 /** What the menu of "All images" offers: by key, its words, its view and its rows. */
@@ -57,12 +67,15 @@ function shelves() {
     for (const [name, members] of membersOf(view)) add(name, name, members);
     if (hasTags) add([], "(no tag)", labelled.filter(row => !isDropped(row) && namesOf(row, view)?.length === 0));
     add(null, "(not labelled yet)", trainingRows.filter(row => !isDropped(row) && !namesOf(row, view)));
+    add(true, "(confirmed)", labelled.filter(row => !isDropped(row) && isConfirmed(row, view)));
   }
-  return found.set("dropped", {words: "(dropped)", view: 0, members: trainingRows.filter(isDropped)})
+  return found.set("kept", {words: "(kept as duplicates)", view: 0, members: trainingRows.filter(isKept)})
+    .set("dropped", {words: "(dropped)", view: 0, members: trainingRows.filter(isDropped)})
     .set("chosen", {words: "(changed on this page)", view: 0, members: [...chosen.keys()]});
 }
 
 function browse() {
+  select(null);  // or the keys would decide on an image that is no longer looked at
   const typed = searchBox.value.trim().toLowerCase(), {view, members} = shelves().get(shelf.value);
   const among = typed && shelf.value === "all" ? trainingRows : members;  // a name finds the pile's images too
   const entries = among.filter(row => pathOf(row).toLowerCase().includes(typed)).map(row => ({row, view}));
@@ -71,17 +84,40 @@ function browse() {
   byId("nothing").hidden = entries.length > 0;
 }
 
-function tallyInWords() {
-  const changed = [...chosen.keys()], has = field => changed.filter(row => field in chosen.get(row));
-  const labels = views.flatMap((_, view) => has(labelField(view)).map(row => isRelabelled(row, view)));
-  const counts = {
-    labelled: labels.filter(Boolean).length,
-    confirmed: labels.filter(isNew => !isNew).length,
-    dropped: has(DROPPED).filter(isDropped).length,
-    restored: has(DROPPED).filter(row => !isDropped(row)).length,
-    kept: has(KEPT).length,
-  };
-  return Object.entries(counts).filter(([, count]) => count).map(([word, count]) => `${count} ${word}`).join(", ");
+function changeInWords([row, field, value]) {
+  if (field === DROPPED) return value ? "dropped" : "restored";
+  if (field === KEPT) return value ? "kept" : "taken back";
+  if (!isSameNames(value.names, given(row, field).names)) return "labelled";
+  return value.isConfirmed ? "confirmed" : "taken back";
+}
+
+function tallyInWords(changes) {
+  const byWord = grouped(changes, change => [changeInWords(change)]);
+  return ["labelled", "confirmed", "dropped", "restored", "kept", "taken back"].filter(word => byWord.has(word))
+    .map(word => `${byWord.get(word).length} ${word}`).join(", ");
+}
+
+const timeInWords = time => new Date(time).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
+
+/** Where the choices that this browser keeps came from. */
+function showOrigins() {
+  byId("restored").hidden = !hasOpenedWithChoices || !chosen.size;
+  byId("restored-from").textContent = `This browser has kept your choices on ${printable(origin.name)}, `
+    + `the last from ${timeInWords(lastTimeOf(ownChoices()))}.`;
+  const offer = nextOffer();
+  byId("offer").hidden = !offer;
+  if (!offer) return;
+  const classes = offer.classes.length ? ` (${inWords(offer.classes)})` : "";
+  const time = offer.time ? `, ${timeInWords(offer.time)}` : "";
+  byId("offer-from").textContent = `Choices from ${printable(offer.name)}${classes}${time}: `
+    + `${tallyInWords(offer.changes)}. They count here only if you take them.`;
+  for (const [id, isTaken] of [["take", true], ["decline", false]]) {
+    byId(id).onclick = () => {
+      byId(id).blur();
+      record(answerOffer(offer, isTaken));
+      browse();
+    };
+  }
 }
 
 function show() {
@@ -99,7 +135,8 @@ function show() {
   if (!data.canBeSaved) return;
 
   const lost = data.duplicates.filter(group => !remaining(group).length).length;
-  byId("tally").textContent = tallyInWords();
+  byId("tally").textContent = tallyInWords(listed(chosen));
+  showOrigins();
   byId("warnings").textContent = [
     ...lost ? [`Every copy is dropped in ${lost} ${lost > 1 ? "groups" : "group"} of duplicates.`] : [],
     ...storage.isLasting ? [] : ["This browser will not keep your choices over a reload: save before you leave."],
@@ -107,13 +144,14 @@ function show() {
   byId("undo").disabled = !undoStack.length;
   const name = savedAs ?? nextTableName();
   byId("saved").textContent = savedAs ? `Saved as ${name}. Train on it:` : "Save the table, and then train on it:";
-  for (const [command, flags] of Object.entries(data.commands)) {
-    byId(command).textContent = `peft-empl ${command} --dataset ~/Downloads/${name} ${flags}`;
-  }
+  for (const command of ["train", "check"]) byId(command).textContent = commandLine(command, name);
 }
 
 function move(key) {
-  if (!selected?.card.isConnected) return focusOn(document.querySelector(".card")?.entry ?? selected);
+  if (!selected?.card.isConnected) {
+    const first = [...document.querySelectorAll(".card")].find(card => !isAboveView(card));
+    return first && focusOn(first.entry);
+  }
   const across = selected.group ? 1 : getComputedStyle(selected.card.parentNode).gridTemplateColumns.split(" ").length;
   const step = {ArrowLeft: -1, ArrowRight: 1, ArrowUp: -across, ArrowDown: across}[key];
   const below = neighbour(selected, step, false);
@@ -126,13 +164,19 @@ const isUndo = event => hasCommandKey(event) && !event.shiftKey && event.key.toL
 // No letter or digit is a command, so that any class can be typed.
 document.onkeydown = event => {
   const {key, target} = event;
+  if (enlarged.open) {
+    if (!["Escape", "Enter", " "].includes(key)) return;
+    if (!event.repeat) closeEnlarged();
+    return event.preventDefault();
+  }
   if (target.matches("input, select") || (target.matches("button, a") && (key === "Enter" || key === " "))) return;
-  const decision = {Enter: "accept", " ": "right", Delete: "drop"}[key];
+  const decision = {Enter: "accept", " ": "right", Delete: "drop", Backspace: "drop"}[key];
   if (isUndo(event)) undo();
   else if (hasCommandKey(event) || (event.altKey && key.length > 1)) return;
   else if (key.startsWith("Arrow") && (selected || key === "ArrowRight")) move(key);
   else if (!selected) return;
-  else if (decision) event.repeat || decide(decision, selected);
+  else if (decision && !isInView(selected.card)) focusOn(selected);  // nothing is decided unseen
+  else if (decision) event.repeat || isSecondEnter(key) || decide(decision, selected);
   else if (key === "Escape") byId("panel").classList.remove("open");
   else {
     if ([...key].length === 1 || key === "Dead" || key === "Process") {
@@ -143,6 +187,17 @@ document.onkeydown = event => {
   }
   event.preventDefault();
 };
+
+// A first click may bring another image or button under the pointer, so the second of a double click does nothing.
+let isOnceOnly = null;
+function ignoreSecondClick(event) {
+  if (event.detail < 2) isOnceOnly = event.target.closest("button:not(#previous, #following), a, li, .card, dialog");
+  else if (isOnceOnly) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}
+for (const type of ["mousedown", "click"]) document.addEventListener(type, ignoreSecondClick, {capture: true});
 
 function readOtherTabs() {
   const before = JSON.stringify([...chosen]);
@@ -166,7 +221,7 @@ for (const link of document.querySelectorAll("nav a")) {
   // The keys go on from where the eye is.
   link.onclick = () => {
     const first = document.querySelector(`${link.hash} .card`);
-    if (first) select(first.entry);
+    select(first?.entry ?? null);
     byId("panel").classList.remove("open");
   };
 }
@@ -178,6 +233,11 @@ byId("previous").onclick = () => move("ArrowLeft");
 byId("following").onclick = () => move("ArrowRight");
 if (data.canBeSaved) {
   byId("undo").onclick = undo;
+  byId("discard").onclick = () => {
+    byId("discard").blur();
+    record(discardChoices());
+    browse();
+  };
   byId("save").onclick = () => {
     savedAs = saveTable();
     show();
@@ -190,6 +250,7 @@ new ResizeObserver(([{target}]) => document.documentElement.style.setProperty("-
   .observe(document.querySelector("header"));
 
 readChoices();
+const hasOpenedWithChoices = chosen.size > 0;
 fill(byId("suspects"), data.suspects, card);
 fill(byId("duplicates"), data.duplicates, duplicateGroup);
 if (data.picks.length) fill(byId("next"), data.picks, card);

@@ -1,11 +1,14 @@
 """The review page of `check`: one HTML file that needs no server and no network."""
 
+import os
+import time
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 
+from ..cache import digest
 from ..data.columns import REVIEW_COLUMN
 from ..data.features import FeatureSet
 from ..data.images import ImageSource, path_of
@@ -17,7 +20,7 @@ from .table import Row, Table
 
 MAX_CLASSES_IN_MATRIX = 40
 #: They are inlined in this order, and share one scope.
-SCRIPTS = ("choices.js", "saving.js", "cards.js", "panel.js", "page.js")
+SCRIPTS = ("choices.js", "offers.js", "saving.js", "cards.js", "panel.js", "page.js")
 
 
 def write_page(
@@ -26,7 +29,7 @@ def write_page(
     found: Sequence[Findings],
     pile: Sequence[ImageSource],
     pool: FeatureSet | None,
-    commands: Mapping[str, str],
+    commands: Mapping[str, Any],
 ) -> None:
     """`pool` holds the features of `pile`."""
     # All of the pile is listed: a choice about an image must not be lost when it is no longer among the picks.
@@ -46,6 +49,8 @@ def write_page(
     pictures = pictures_of(table.rows, asked)
 
     data = {
+        "datasetId": _dataset_id(commands["dataset"], found),
+        "isReviewed": table.is_reviewed,
         "canBeSaved": table.can_be_saved,
         "columns": {
             "image": table.image_column,
@@ -56,12 +61,14 @@ def write_page(
         "views": [
             {
                 "column": column,
-                "hasTags": findings.data.multi_label,
+                "hasTags": are_tags,
                 "classes": findings.data.classes,
                 "questions": own,
                 "examples": nearest_examples(findings, own, pool, pile_rows, pictures.keys()),
             }
-            for column, findings, own in zip(table.label_columns, found, questions, strict=True)
+            for column, are_tags, findings, own in zip(
+                table.label_columns, table.are_tags, found, questions, strict=True
+            )
         ],
         "rows": [_row(row, place, table) for place, row in enumerate(table.rows)],
         "pictures": pictures,
@@ -82,6 +89,12 @@ def write_page(
         script="\n".join(map(_read, SCRIPTS)),
     )
     output.write(page.encode())
+
+
+def _dataset_id(name: str, found: Sequence[Findings]) -> str:
+    """The browser keeps choices under it. A folder may grow; a file that is edited counts as another dataset."""
+    version = 0 if os.path.isdir(name) else os.path.getmtime(name) if os.path.isfile(name) else time.time()
+    return digest([ascii((name, version, [findings.data.classes for findings in found]))])[:16]
 
 
 def _duplicates(found: Sequence[Findings]) -> list[list[int]]:

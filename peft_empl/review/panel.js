@@ -1,19 +1,43 @@
 // The selected image, large, beside examples; and the box in which a class is chosen by its name.
 
 const nameBox = byId("name"), nameList = byId("names");
+const enlarged = byId("enlarged");
 let selected = null, options = [], highlighted = 0;
 
-function showLarge(row) {
+/** A name that was thought to be new gets a second Enter, which must not decide on the next image. */
+const SECOND_ENTER_MS = 700;
+let knownNameTakenAt = -Infinity;
+const isSecondEnter = key => key === "Enter" && performance.now() - knownNameTakenAt < SECOND_ENTER_MS;
+
+function largePicture(row) {
   const image = Object.assign(picture(row), {loading: "eager"}), address = addressOf(row);
-  byId("large").replaceChildren(image);
-  if (!address || !data.pictures[row]) return;
+  if (!address || !data.pictures[row]) return image;
   // The file itself is sharper, if it is still there and the browser reads its format.
   const sharp = Object.assign(new Image(), {src: address, alt: image.alt});
   sharp.onload = () => sharp.naturalWidth > image.naturalWidth && image.replaceWith(sharp);
+  return image;
 }
 
+/** An example, beside the selected image. */
+function enlarge(example) {
+  const half = row => element("div", {},
+    largePicture(row),
+    element("b", {}, inWords(namesOf(row, selected.view))),
+    element("span", {className: "file", title: pathOf(row)}, printable(fileNameOf(row))));
+  byId("pair").replaceChildren(half(selected.row), half(example));
+  enlarged.showModal();
+}
+
+function closeEnlarged() {
+  enlarged.close();
+  byId("pair").replaceChildren();
+  focusOn(selected);
+}
+enlarged.onclick = closeEnlarged;
+
 function exampleRow(title, examples) {
-  const shown = examples.slice(0, 4).map(row => Object.assign(picture(row), {title: pathOf(row)}));
+  const shown = examples.slice(0, 4).map(row => element(
+    "button", {onclick: () => enlarge(row)}, Object.assign(picture(row), {title: pathOf(row)})));
   const none = element("span", {className: "state"}, "No other image");
   return element("figure", {}, element("figcaption", {}, printable(title)), ...shown.length ? shown : [none]);
 }
@@ -68,15 +92,15 @@ const spelling = name => name.normalize("NFKC").toLowerCase().replace(/[\s_]+/g,
 /** The classes that fit what is typed, best first, and then the text itself as a new one. */
 function optionsFor(text, {row, view}) {
   const typed = spelling(text), {hasTags} = views[view], own = namesOf(row, view) ?? [];
-  if (typed === NOT_LABELLED || typed === "-1") return [{name: null, words: "not labelled yet"}];
+  if (typed === NOT_LABELLED || typed === "-1") return [{name: null, words: "not labelled yet", isExact: true}];
   const rank = name => [
     name === text, spelling(name) === typed, spelling(name).startsWith(typed), spelling(name).includes(typed),
   ].indexOf(true);
   const fitting = [...membersOf(view).keys()].filter(name => rank(name) >= 0)
     .sort((one, other) => rank(one) - rank(other));
   const verb = name => !hasTags ? "" : own.includes(name) ? "remove " : "add ";
-  const known = fitting.map(name => ({name, words: verb(name) + name}));
-  if (!typed || (fitting.length && rank(fitting[0]) < 2)) return known;
+  const known = fitting.map(name => ({name, words: verb(name) + name, isExact: rank(name) < 2}));
+  if (!typed || known[0]?.isExact) return known;
   const words = hasTags ? `New tag "${text}", which the other images lack` : `New class "${text}"`;
   return [...known, {name: text, words, isNew: true}];
 }
@@ -97,8 +121,8 @@ function takeName(name) {
 
 nameBox.onfocus = nameBox.oninput = () => {
   options = optionsFor(nameBox.value.trim(), selected);
-  // A slip of the finger and Enter must not make a class.
-  highlighted = nameBox.value.trim() && !options[0].isNew ? 0 : -1;
+  // One Enter must neither make a class of a slip of the finger, nor take "caterpillar" for "cat".
+  highlighted = options[0]?.isExact ? 0 : -1;
   showNames();
 };
 nameBox.onblur = () => {
@@ -106,14 +130,26 @@ nameBox.onblur = () => {
   options = [];
   showNames();
 };
+
+function enterName() {
+  if (highlighted < 0) {
+    highlighted = options.findIndex(option => option.isNew);
+    return showNames();
+  }
+  const {name, isNew} = options[highlighted];
+  takeName(name);
+  if (!isNew) knownNameTakenAt = performance.now();
+}
+
 nameBox.onkeydown = event => {
   if (event.isComposing) return;
-  const step = {ArrowDown: 1, ArrowUp: -1}[event.key];
-  if (event.key === "Escape") focusOn(selected);
+  const {key} = event, canComplete = nameBox.value && highlighted < 0 && !options[0]?.isNew && !event.shiftKey;
+  const step = {ArrowDown: 1, ArrowUp: -1, Tab: canComplete && 1}[key];
+  if (key === "Escape") focusOn(selected);
   else if (isUndo(event) && !nameBox.value) undo();
-  else if (event.key === "Enter" && highlighted >= 0) event.repeat || takeName(options[highlighted].name);
-  else if (event.key === "Enter" || step) {
-    highlighted = Math.min(Math.max(highlighted + (step ?? 1), 0), options.length - 1);
+  else if (key === "Enter") event.repeat || enterName();
+  else if (step) {
+    highlighted = Math.min(Math.max(highlighted + step, 0), options.length - 1);
     showNames();
   } else return;
   event.preventDefault();

@@ -1,4 +1,4 @@
-// The corrected table. `data/decisions.py` reads its last column.
+// The corrected table, and the commands that take it. `data/decisions.py` reads its last column.
 
 const NOT_LABELLED = "?";
 /** As `messages.as_cell`: what a spreadsheet would run as a formula. */
@@ -47,5 +47,28 @@ function saveTable() {
   link.download = nextTableName();
   link.click();
   storage.set("saved", (storage.get("saved") ?? 0) + 1);
+  storage.set(settledKey(ownId), Date.now());
   return link.download;
+}
+
+/** For `--classes`: with those that were made on the page, and without those that it has emptied. */
+function classesNow() {
+  return views.flatMap(({classes}, view) => {
+    const isLeftOut = name => !classes.includes(name) && givenMembers[view].get(name)?.some(row => !rows[row].dropped);
+    return [...membersOf(view)].filter(([name, members]) => members.length && !isLeftOut(name)).map(([name]) => name);
+  });
+}
+
+function shellWord(word) {
+  if (/^[\w./:-]+$/.test(word)) return word;
+  if (data.commands.isWindows) return `"${word.replace(/(\\*)"/g, '$1$1\\"').replace(/\\+$/, "$&$&")}"`;
+  return `'${word.replaceAll("'", `'"'"'`)}'`;
+}
+
+function commandLine(command, tableName) {
+  const flags = {...data.commands.flags[command]};
+  // The reader ignores a space before a name, and with it the name is not taken for a flag.
+  flags.classes &&= [...new Set(classesNow())].map(name => name.replace(/^-/, " -"));
+  const words = Object.entries(flags).flatMap(([name, value]) => value ? [`--${name}`, value].flat() : []);
+  return `peft-empl ${command} --dataset ~/Downloads/${tableName} ${words.map(shellWord).join(" ")}`;
 }

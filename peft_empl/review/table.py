@@ -55,6 +55,7 @@ class Table:
         self.are_tags = [findings.rows.multi_label for findings in found]
         self._classes = [findings.rows.classes for findings in found]
         training = training_split(splits)
+        self.is_reviewed = bool(review_column_of(training))
         self.rows = self._rows_of(training, "train", options)
         for findings in found:
             for position, image_id in zip(findings.rows.positions.tolist(), findings.data.ids.tolist(), strict=True):

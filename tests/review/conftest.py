@@ -54,7 +54,9 @@ class Tab:
             self.page.keyboard.press(key)
 
     def type(self, name):
-        self.page.keyboard.type(name + "\n")
+        """And then Enter. A tab at the end is the key that completes the name."""
+        self.page.keyboard.type(name.removesuffix("\t"))
+        self.press(*["Tab"] * name.endswith("\t"), "Enter")
 
     def labels(self, section):
         return self.cards(section).locator(".label").all_inner_texts()
@@ -62,6 +64,10 @@ class Tab:
     @property
     def tally(self):
         return self.page.inner_text("#tally")
+
+    @property
+    def offer(self):
+        return "".join(self.page.locator("#offer-from:visible").all_inner_texts())
 
     def save(self):
         with self.page.expect_download() as download:

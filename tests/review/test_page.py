@@ -1,4 +1,4 @@
-"""The review page in a real browser: its choices, its keys and its layout."""
+"""The review page in a real browser: its keys, its clicks and its layout."""
 
 import shutil
 
@@ -9,52 +9,6 @@ from playwright.sync_api import expect
 from tiny import picture, write_folder
 
 from peft_empl.review import cards
-
-
-def test_two_tabs_share_their_choices(review, open_page, messy, tmp_path):
-    first, second = review(messy), open_page(tmp_path / "review.html")
-    first.card("all", "cat/1.png").get_by_text("Drop").click()
-    second.cards("suspects").get_by_text("cat?").click()
-    for tab in (first, second):
-        expect(tab.page.locator("#tally")).to_have_text("1 labelled, 1 dropped")
-    first.press("Control+z")
-    second.page.reload()
-    expect(second.page.locator("#tally")).to_have_text("1 labelled")
-
-
-def test_choices_follow_the_content(review, messy, tmp_path):
-    tab = review(messy, unlabelled=tmp_path / "pile")
-    for name in ("cat/8.png", "cat/9.png"):
-        tab.select(name, "next")
-        tab.type("golden")
-    tab.card("duplicates", "copy.png").get_by_text("Drop").click()
-    tab.card("all", "cat/2.png").get_by_text("Drop").click()
-
-    (tmp_path / "pile/cat/8.png").rename(tmp_path / "pile/cat/moved.png")
-    picture("cat", 70).save(tmp_path / "pile/cat/9.png")
-    picture("cat", 71).save(messy / "cat/2.png")
-    write_folder(tmp_path / "pile", ["owl", "boat", "lamp"], count=15)
-    saved = review(messy, unlabelled=tmp_path / "pile").saved_rows()
-    decided = {name: (row["label"], row["empl_review"][:7]) for name, row in saved.items() if row["empl_review"]}
-    assert decided == {"cat/moved.png": ("golden_retriever", "confirm"), "cat/<b>copy.png": ("cat", "dropped")}
-
-
-def test_choices_stay_out_of_another_project_and_of_a_table_changed_since(review, messy, tmp_path):
-    tab = review(messy, unlabelled=tmp_path / "pile")
-    tab.cards("next").first.get_by_text("Drop").click()
-    tab.cards("suspects").get_by_text("cat?").click()
-    assert review(write_folder(tmp_path / "other", ["owl", "boat"]), unlabelled=tmp_path / "pile").tally == ""
-    (messy / "owl").mkdir()
-    (messy / "golden_retriever/wrong.png").rename(messy / "owl/wrong.png")
-    assert review(messy, unlabelled=tmp_path / "pile").tally == "1 dropped"
-
-
-def test_a_full_storage_is_named_and_loses_no_choice(review, messy):
-    tab = review(messy)
-    tab.page.evaluate("() => { Storage.prototype.setItem = () => { throw new Error('full'); }; }")
-    tab.cards("suspects").get_by_text("cat?").click()
-    assert "save before you leave" in tab.page.inner_text("#warnings")
-    assert tab.saved_rows()["golden_retriever/wrong.png"]["label"] == "cat"
 
 
 @pytest.mark.parametrize("width", [1280, 360])
@@ -124,6 +78,106 @@ def test_one_undo_stack_and_keys_that_do_no_harm(review, messy, tmp_path):
     tab.page.keyboard.down("Delete")  # held down
     tab.page.keyboard.up("Delete")
     assert tab.tally == "1 dropped"
+
+
+def test_a_double_click_is_one_decision(review, messy, tmp_path):
+    tab = review(messy, unlabelled=tmp_path / "pile")
+    tab.card("all", "cat/1.png").get_by_text("Drop").dblclick()
+    assert tab.tally == "1 dropped"
+    tab.cards("next").first.locator(".accept").dblclick()
+    assert tab.tally == "1 labelled, 1 dropped"
+    tab.select("cat/3.png")
+    tab.page.locator("#decisions .drop").dblclick()  # which moves on to the next image
+    assert tab.tally == "1 labelled, 2 dropped"
+    tab.select("cat/4.png")
+    tab.page.click("#name")
+    tab.page.keyboard.type("golden_retriever")
+    name = tab.page.locator("#names li").bounding_box()
+    drop = tab.page.locator("#decisions .drop").bounding_box()
+    assert name["y"] < drop["y"] + drop["height"] / 2 < name["y"] + name["height"]  # the list covers the button
+    tab.page.mouse.dblclick(drop["x"] + 5, drop["y"] + drop["height"] / 2)
+    assert tab.tally == "2 labelled, 2 dropped"
+    tab.page.dblclick("#undo")
+    assert tab.tally == "1 labelled, 2 dropped"
+
+
+def test_a_name_and_two_enters_label_one_image_with_that_name(review, messy, tmp_path):
+    (messy / "cat").rename(messy / "medium residential area")
+    tab = review(messy, unlabelled=tmp_path / "pile")
+    tab.page.evaluate("() => { window.now = 0; performance.now = () => now; }")
+    tab.page.click("nav >> text=Label next")
+    for name in ("residential", "medium", "Residential", "area\t"):
+        tab.type(name)
+        tab.press("Enter")
+    labels = ["residential", "medium", "residential", "medium residential area", "not labelled yet"]
+    assert tab.labels("next")[:5] == labels
+    tab.page.evaluate("now = 1000")  # time enough to look at the next image
+    tab.press("Enter")
+    assert tab.tally == "5 labelled"
+    tab.page.click("#name")
+    tab.press("Enter", "Enter")  # no name is typed
+    assert tab.tally == "5 labelled"
+
+
+def test_keys_decide_only_on_an_image_in_view(review, messy):
+    tab = review(messy)
+    for look_elsewhere in (
+        tab.page.locator(".matrix").get_by_text("cat", exact=True).click,
+        tab.page.locator("nav >> text=Estimate").click,
+        lambda: tab.page.select_option("#shelf", "all"),
+        lambda: tab.page.evaluate("scrollTo(0, document.body.scrollHeight)"),
+    ):
+        tab.select("wrong.png", "suspects")
+        look_elsewhere()
+        tab.press("Space")
+        assert tab.tally == ""
+    expect(tab.card("suspects", "wrong.png")).to_be_in_viewport()
+
+    tab.page.locator(".matrix").get_by_text("cat", exact=True).click()
+    tab.press("ArrowRight")
+    assert tab.page.locator("#all .current").count() == 1
+    tab.press("Backspace")
+    assert tab.tally == "1 dropped"
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_an_example_is_enlarged(review, messy, width):
+    tab = review(messy, width)
+    tab.select("wrong.png", "suspects")
+    example = tab.page.locator("figure img").first
+    example.dblclick()
+    large = tab.page.locator("#enlarged img").last
+    assert large.get_attribute("alt") == example.get_attribute("alt")
+    assert min(map(large.bounding_box().get, ("width", "height"))) > 250
+    tab.press("Delete", "Enter")  # which only closes it
+    assert (tab.page.is_visible("#enlarged"), tab.tally) == (False, "")
+    tab.press("Enter")
+    assert tab.tally == "1 labelled"
+
+
+def test_decisions_are_taken_back_after_a_reload_and_in_the_next_round(review, messy):
+    tab = review(messy)
+    untouched = tab.saved_rows()
+
+    def decide():
+        tab.cards("suspects").get_by_text("This is right").click()
+        tab.page.locator(".group", has_text="copy.png").get_by_text("Keep all").click()
+
+    decide()
+    tab.select("cat/3.png")
+    tab.type("golden_retriever")
+    tab.page.reload()
+    for section, name in {"suspects": "wrong.png", "duplicates": "copy.png", "all": "cat/3.png"}.items():
+        tab.card(section, name).get_by_text("Take back").click()
+    assert (tab.tally, tab.saved_rows()) == ("", untouched)
+
+    decide()
+    tab = review(tab.save())
+    for shelf in ("(confirmed) · 1", "(kept as duplicates) · 2"):
+        tab.page.select_option("#shelf", label=shelf)
+        for card in tab.cards("all").all():
+            card.get_by_text("Take back").click()
+    assert (tab.tally, tab.saved_rows()) == ("3 taken back", untouched)
 
 
 def test_dropping_every_copy_is_warned_of(review, messy):

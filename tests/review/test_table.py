@@ -124,6 +124,17 @@ def test_test_rows_other_columns_and_unlabelled_rows_stay(review, cli, tmp_path)
     )
 
 
+def test_the_commands_list_the_classes_as_the_page_leaves_them(review, cli, tmp_path):
+    tab = review(write_folder(tmp_path / "data", ["cat", "owl", "boat", "lamp"], 2), classes=["cat", "owl", "boat"])
+    for name, typed in {"cat/0.png": "-it's $new\n", "owl/0.png": "lamp", "owl/1.png": "cat"}.items():
+        tab.select(name)
+        tab.type(typed)
+    tab.save()
+    assert list(run_shown(tab, cli, "check", "--json").json[0]["recall"]) == ["cat", "boat", "-it's $new"]
+    trained = run_shown(tab, cli, "train", "--max_steps", 0, "--output_dir", tmp_path / "a")
+    assert "5 images of 3 classes" in trained.err
+
+
 def test_split_folders_stay_and_names_stay_text(review, odd_name, tmp_path):
     for split, start in {"train": 0, "val": 10}.items():
         (write_folder(tmp_path / "data" / split, start=start) / "AnnualCrop").rename(
@@ -162,7 +173,7 @@ def test_tags_are_added_and_removed_and_unlabelled_rows_are_no_negatives(review,
     tab.card("suspects", "AnnualCrop/0.png").get_by_text("This is right").click()
     tab.select("cat/1.png")
     tab.page.get_by_label("Remove pet").click()
-    tab.type("gold")
+    tab.type("gold\t")
     tab.select("data/cat/9.png", "next")  # the pile's copy is the table's own row
     tab.type("cat")
 
