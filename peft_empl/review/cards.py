@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..data.features import FeatureSet
 from ..data.images import ImageSource, UnreadableImageError, open_image
@@ -54,32 +53,20 @@ def nearest_examples(
 ) -> dict[int, dict[int, list[int]]]:
     """For each row that is `shown`, and each class that it has or may have: the nearest rows that are not in doubt."""
     data = findings.data
-    places = findings.rows.positions
-    has = torch.zeros(len(data), len(data.classes), dtype=torch.bool)
-    has[task_of(data.labels).pairs(data.labels).unbind(1)] = True
-    index = {name: label for label, name in enumerate(data.classes)}
-    trusted = has & torch.tensor([place in shown for place in places.tolist()])[:, None]
-    for one in findings.suspects:
-        if one.doubt > DOUBTFUL:
-            trusted[one.row, index[one.label]] = False
-    features: dict[int, Tensor] = {pile_rows[row]: pool.features[row] for row, _ in findings.picks if pool}
-    askers = defaultdict[int, set[int]](set)  # by class
-    for row, place in enumerate(places.tolist()):
-        if place in shown:
-            features[place] = data.features[row]
-            for label in has[row].nonzero()[:, 0].tolist():
-                askers[label].add(place)
-    for place in features.keys() & questions.keys():
-        for name in questions[place]["suggested"]:
-            askers[index[name]].add(place)
-
+    places = findings.rows.positions.tolist()
+    features = {place: data.features[row] for row, place in enumerate(places) if place in shown}
+    features |= {pile_rows[row]: pool.features[row] for row, _ in findings.picks if pool}
+    doubted = {(places[one.row], one.label) for one in findings.suspects if one.doubt > DOUBTFUL}
+    pairs = task_of(data.labels).pairs(data.labels)
     examples = defaultdict[int, dict[int, list[int]]](dict)
-    for label, asking in askers.items():
-        members = trusted[:, label].nonzero()[:, 0]
-        cosines = unit(torch.stack([features[place] for place in asking])) @ unit(data.features[members]).T
-        nearest = places[members][cosines.topk(min(EXAMPLES + 1, len(members))).indices].tolist()
-        for place, others in zip(asking, nearest, strict=True):
-            examples[place][label] = [other for other in others if other != place][:EXAMPLES]
+    for label, name in enumerate(data.classes):
+        members = [places[row] for row in pairs[pairs[:, 1] == label, 0].tolist() if places[row] in shown]
+        asking = members + [place for place in features if place in questions and name in questions[place]["suggested"]]
+        if trusted := [place for place in members if (place, name) not in doubted]:
+            asked, offered = (unit(torch.stack([features[place] for place in some])) for some in (asking, trusted))
+            nearest = (asked @ offered.T).topk(min(EXAMPLES + 1, len(trusted))).indices
+            for place, others in zip(asking, torch.tensor(trusted)[nearest].tolist(), strict=True):
+                examples[place][label] = [other for other in others if other != place][:EXAMPLES]
     return dict(examples)
 
 

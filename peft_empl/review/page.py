@@ -60,15 +60,13 @@ def write_page(
         },
         "views": [
             {
-                "column": column,
-                "hasTags": are_tags,
+                "column": table.label_columns[view],
+                "hasTags": table.are_tags[view],
                 "classes": findings.data.classes,
-                "questions": own,
-                "examples": nearest_examples(findings, own, pool, pile_rows, pictures.keys()),
+                "questions": questions[view],
+                "examples": nearest_examples(findings, questions[view], pool, pile_rows, pictures.keys()),
             }
-            for column, are_tags, findings, own in zip(
-                table.label_columns, table.are_tags, found, questions, strict=True
-            )
+            for view, findings in enumerate(found)
         ],
         "rows": [_row(row, place, table) for place, row in enumerate(table.rows)],
         "pictures": pictures,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
-from tiny import picture, write_folder
+from tiny import picture
 
 from peft_empl.review import cards
 
