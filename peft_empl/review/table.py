@@ -1,9 +1,9 @@
-"""The whole dataset as the table that the page saves: every split, row and column, whether it was checked or not."""
+"""The table that the page saves, with every split, row and column of the dataset; and the commands that take it."""
 
 import json
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -104,6 +104,30 @@ class Table:
             )
             for place, image in enumerate(undecoded(rows, image_column)[image_column])
         ]
+
+
+def next_commands(
+    table: Table, dataset: Any, options: ReadOptions, report: Any, paths: Mapping[str, Any], words: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What the page needs to show the commands for its table. `paths` and `words` are this run's flags by name."""
+    flags: dict[str, Any] = {name: _whole(path) for name, path in paths.items() if isinstance(path, str | os.PathLike)}
+    flags |= {name: str(word).removeprefix("torch.") for name, word in words.items() if word}
+    flags["image_column"] = options.image_column and table.image_column
+    flags["label_column"] = table.label_columns if table.label_columns != ["label"] else None
+    if any(row.path and not os.path.isabs(row.path) and "://" not in row.path for row in table.rows):
+        flags["image_dir"] = _whole(options.image_dir or dataset)  # an archive
+    training = flags | {"unlabelled": None} if any(table.are_tags) else flags  # tags take no pseudo-labels
+    return {
+        "dataset": _whole(dataset) if isinstance(dataset, str | os.PathLike) else "a dataset in memory",
+        "flags": {"train": training | {"output_dir": "adapter"}, "check": flags | {"report": _whole(report)}},
+        "isWindows": os.name == "nt",
+    }
+
+
+def _whole(name: str | os.PathLike[str]) -> str:
+    """So that the command runs in any folder. A Hub id stays as it is."""
+    path = os.path.abspath(os.path.expanduser(name))
+    return path if os.path.exists(path) or path.lower().endswith((".html", ".htm")) else os.fspath(name)
 
 
 def _labels_of(rows: Dataset, image_column: str, options: ReadOptions, must_have: bool) -> tuple[list[str], Named]:
