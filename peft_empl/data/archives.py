@@ -1,21 +1,29 @@
 """Zips and tars, unpacked into a scratch folder."""
 
+import atexit
 import lzma
 import os
 import shutil
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from pathlib import Path
 
-from .files import is_unpacked, scratch_folder
-
+SCRATCH_PREFIX = "peft-empl-"
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz")
 # Each compression has its own error, and a damaged index ends in a seek, a name or a method that makes no sense.
 DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
     *(EOFError, OSError, KeyError, ValueError, RuntimeError),
 )
+
+
+def scratch_folder() -> Path:
+    """A new folder that lasts as long as the process."""
+    folder = tempfile.mkdtemp(prefix=SCRATCH_PREFIX)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def unpack(archive: Path) -> Path | None:
@@ -38,10 +46,10 @@ def unpack(archive: Path) -> Path | None:
 
 def path_inside(path: Path) -> str | None:
     """An unpacked file's path in its archive. None for any other file."""
-    if not is_unpacked(path):
-        return None
-    root = next(folder for folder in reversed(path.parents) if is_unpacked(folder))
-    return path.relative_to(root).as_posix()
+    for folder in path.parents:
+        if folder.parent.name.startswith(SCRATCH_PREFIX) and folder.parent.parent == Path(tempfile.gettempdir()):
+            return path.relative_to(folder).as_posix()
+    return None
 
 
 def _unpack_zip(archive: Path, folder: Path) -> None:

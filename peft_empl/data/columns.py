@@ -1,16 +1,17 @@
-"""Which columns of a dataset hold its images and its labels."""
+"""Which columns of a dataset hold its images and its labels: as the user says, or by their names and types."""
 
+import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import datasets
 from datasets import ClassLabel, Dataset
 
 from ..messages import some
 from .answers import NOT_LABELLED
-from .links import names_an_image
+from .files import names_an_image
 
 IMAGE_COLUMNS = (
     *("image", "img", "path", "imagepath", "imgpath", "filename", "file", "filepath", "imagefile", "imagename"),
@@ -19,11 +20,31 @@ IMAGE_COLUMNS = (
 FEATURE_COLUMN = "image_embeds"
 ID_COLUMNS = ("imageid", "imgid", "id")
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "classname", "category", "target", "choice")
+#: These give way to any of the above, and to a `ClassLabel`.
+TAG_COLUMNS = ("tags", "tag")
 #: What Label Studio adds to each row.
 BOOKKEEPING_COLUMNS = ("annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement")
 #: Where the review page records its decisions. The name is one that no other tool's table has.
 REVIEW_COLUMN = "empl_review"
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The flags that say how a dataset is read."""
+
+    label_column: str | None = None
+    image_column: str | None = None
+    image_dir: str | os.PathLike[str] | None = None
+    #: Empty if every label is to be taken whole.
+    label_separator: str | None = None
+    dataset_config: str | None = None
+    #: Not a flag, but set for a multi-label adapter: the labels are tags, even if no row has two.
+    as_tags: bool = False
+
+
+class MissingDataError(ValueError):
+    """There are no images or no labels to be found, as in a stray table or a test split. Other errors always stop."""
 
 
 def plain(column: str) -> str:
@@ -43,7 +64,7 @@ def label_columns_of(rows: Dataset, wanted: str | None, image_column: str) -> li
     others = [name for name in rows.column_names if name != image_column and plain(name) not in ID_COLUMNS]
     others = [name for name in others if plain(name) not in (*BOOKKEEPING_COLUMNS, plain(REVIEW_COLUMN))]
     if not others and wanted is None:
-        raise ValueError(f"There is no column of labels beside {image_column!r}.")
+        raise MissingDataError(f"There is no column of labels beside {image_column!r}.")
     typed = [name for name in others if isinstance(rows.features[name], ClassLabel)]
     if wanted is None and not typed and not any(plain(name) in LABEL_COLUMNS for name in others):
         flags = [name for name in others if holds_flags(rows, name)]
@@ -51,7 +72,8 @@ def label_columns_of(rows: Dataset, wanted: str | None, image_column: str) -> li
             return flags
     # A lone column of prices or sizes is no column of labels.
     likely = typed or [name for name in others if len(others) > 1 or not _holds_fractions(rows, name)]
-    return [_choose(rows, wanted, others, LABEL_COLUMNS, likely, "label")]
+    usual = LABEL_COLUMNS if typed else LABEL_COLUMNS + TAG_COLUMNS
+    return [_choose(rows, wanted, others, usual, likely, "label")]
 
 
 def review_column_of(rows: Dataset) -> str | None:
@@ -79,7 +101,7 @@ def holds_categories(rows: Dataset, column: str) -> bool:
     return 1 < len(cells) <= len(rows) / 2 and all(re.search(r"[^\W\d]", cell) for cell in cells)
 
 
-def _is_image_type(feature: Any) -> bool:
+def _is_image_type(feature: object) -> bool:
     if isinstance(feature, dict):
         return "bytes" in feature
     return isinstance(feature, datasets.Image) or getattr(feature, "dtype", None) in ("binary", "large_binary")
@@ -103,4 +125,4 @@ def _choose(
     if len(matches) == 1:
         return matches[0]
     problem = f"There is no column {wanted!r}" if wanted else f"Cannot tell which column holds the {role}s"
-    raise ValueError(f"{problem}; set `{role}_column` to one of {some(rows.column_names, 30)}.")
+    raise MissingDataError(f"{problem}; set `{role}_column` to one of {some(rows.column_names, 30)}.")

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote
@@ -11,7 +11,7 @@ from datasets import Dataset
 from torch import Tensor
 
 from ..messages import counted
-from .columns import REVIEW_COLUMN, plain, review_column_of
+from .columns import REVIEW_COLUMN, MissingDataError, image_column_of, plain, review_column_of, undecoded
 from .features import id_of
 from .images import ImageSource, UnreadableImageError, content_key
 
@@ -58,17 +58,17 @@ def without_dropped(rows: Dataset, decisions: Mapping[int, Decision]) -> tuple[D
     if len(places) == len(rows):
         return rows, places
     if not places:
-        raise ValueError(f"Every row is dropped in the column {REVIEW_COLUMN!r}.")
+        raise MissingDataError(f"Every row is dropped in the column {REVIEW_COLUMN!r}.")
     return rows.select(places, keep_in_memory=True), places
 
 
-def ids_of_dropped(images: Sequence[ImageSource], decisions: Mapping[int, Decision]) -> frozenset[int]:
-    ids = (
-        readable_id(images[row]) if decision.image_id is None else decision.image_id
-        for row, decision in decisions.items()
-        if decision.is_dropped
-    )
-    return frozenset(one for one in ids if one is not None)
+def ids_of_dropped(rows: Dataset, image_column: str | None) -> frozenset[int]:
+    dropped = {row: decision.image_id for row, decision in read_decisions(rows).items() if decision.is_dropped}
+    if not dropped:
+        return frozenset()
+    column = image_column_of(rows, image_column)
+    images = undecoded(rows, column)[column]
+    return frozenset(filter(None, (image_id or readable_id(images[row]) for row, image_id in dropped.items())))
 
 
 def readable_id(image: ImageSource) -> int | None:

@@ -3,33 +3,42 @@
 import json
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 from ..messages import some
 from .files import read_text
 
 COLUMNS = ("label", "text")
+Descriptions = Mapping[str, str | Sequence[str]] | str | os.PathLike[str]
 
 
-def read_descriptions(source: Mapping[Any, Any] | str | os.PathLike[str]) -> dict[str, list[str]]:
+def read_descriptions(source: Descriptions) -> dict[str, list[str]]:
     """From a mapping of labels to a text or several, a JSON file of one, or a table with a row for each text."""
+    return {label: texts for label, texts in texts_by_label(source).items() if texts}
+
+
+def texts_by_label(source: Descriptions) -> dict[str, list[str]]:
+    """With the labels whose text is blank, and which so have none."""
     if not isinstance(source, Mapping | str | os.PathLike):
         raise TypeError(f"Descriptions must be a mapping or a file's path, not {type(source).__name__}.")
     descriptions: dict[str, list[str]] = {}
     for key, value in source.items() if isinstance(source, Mapping) else _pairs_in(Path(source).expanduser()):
         if not isinstance(key, str | Integral) or not (label := _tidy(str(key))):
             raise ValueError(f"The description {value!r} needs a label, as text or an integer; it has {key!r}.")
-        texts = list(value) if isinstance(value, list | tuple) else [value]
-        if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
-            raise ValueError(f"The description of {label!r} must be a text or a list of texts, not {value!r}.")
-        descriptions[label] = list(dict.fromkeys([*descriptions.get(label, []), *map(_tidy, texts)]))
+        texts = descriptions.setdefault(label, [])
+        for text in value if isinstance(value, list | tuple) else [value]:
+            if text is None or text != text:  # NaN is how pandas leaves a cell empty
+                continue
+            if not isinstance(text, str):
+                raise ValueError(f"The description of {label!r} must be a text or a list of texts, not {value!r}.")
+            if _tidy(text) not in ("", *texts):
+                texts.append(_tidy(text))
     return descriptions
 
 
-def _pairs_in(path: Path) -> Iterable[tuple[Any, Any]]:
+def _pairs_in(path: Path) -> list[tuple[object, object]]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file of descriptions {str(path)!r}.")
     if path.suffix.lower() == ".json" and (text := read_text(path).lstrip()).startswith("{"):
@@ -37,10 +46,7 @@ def _pairs_in(path: Path) -> Iterable[tuple[Any, Any]]:
             return json.loads(text, object_pairs_hook=list)  # a label that stands twice keeps both texts
         except json.JSONDecodeError as error:
             raise ValueError(f"Cannot read the descriptions {str(path)!r}: {error}") from error
-    return _rows_of(path)
 
-
-def _rows_of(path: Path) -> list[tuple[Any, Any]]:
     from .columns import plain  # these import `datasets`, which is slow
     from .tables import TABLE_SUFFIXES, read_tables
 

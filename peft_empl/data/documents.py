@@ -2,23 +2,20 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .columns import ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, plain
-from .links import names_an_image
-from .split_names import SPLIT_NAMES
+from .files import names_an_image
+from .words import SPLIT_NAMES
 
 Records = list[dict[str, Any]]
 
-
-class Document(NamedTuple):
-    records: Records
-    #: Whether a tool wrote it that keeps its images in a subfolder and leaves that out of their paths.
-    is_export: bool = False
+#: What LabelMe and its converters mark that is no class.
+IGNORE, BACKGROUND = "__ignore__", "_background_"
 
 
-def read_json(text: str) -> Document:
-    """An array of objects, objects one after another, or one object that holds the whole table."""
+def read_json(text: str) -> tuple[Records, bool]:
+    """The rows, and whether they are a tool's export. From an array, objects one after another, or one object."""
     decoder, values, position = json.JSONDecoder(), [], 0
     while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
         value, position = decoder.raw_decode(text, position)
@@ -26,14 +23,14 @@ def read_json(text: str) -> Document:
     try:
         if len(values) == 1 and isinstance(whole := values[0], dict) and not _is_row(whole):
             exported = _coco(whole) or _fiftyone(whole)
-            return Document(exported, is_export=True) if exported else Document(_keyed(whole))
+            return (exported, True) if exported else (_keyed(whole), False)
         records = _rows([row for value in values for row in (value if isinstance(value, list) else [value])])
-        return Document(_label_studio(records) or records)
+        return _label_studio(records) or records, False
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise ValueError(f"an entry is missing or of the wrong type ({error})") from error
 
 
-def labels_in(value: Any) -> list[str]:
+def labels_in(value: object) -> list[str]:
     """The names in a labelling tool's cell: its choices, the leaves of its taxonomy, or the labels of its boxes."""
     if isinstance(value, list):
         return [name for item in value for name in labels_in(item)]
@@ -70,10 +67,11 @@ def _coco(document: dict[str, Any]) -> Records | None:
     if not document.get("annotations"):  # a test set whose labels are withheld
         return [{"image": image["file_name"]} for image in document["images"]]
     names = {category["id"]: category["name"] for category in document["categories"]}
-    tags: dict[Any, list[str]] = {image["id"]: [] for image in document["images"]}
+    tags: dict[int | str, list[str]] = {image["id"]: [] for image in document["images"]}
     for annotation in document["annotations"]:
         for segment in annotation.get("segments_info", [annotation]):
-            tags[annotation["image_id"]].append(names[segment["category_id"]])
+            if (name := names[segment["category_id"]]) not in (IGNORE, BACKGROUND):
+                tags[annotation["image_id"]].append(name)
     return [{"image": image["file_name"], "labels": tags[image["id"]]} for image in document["images"]]
 
 
@@ -83,7 +81,7 @@ def _fiftyone(document: dict[str, Any]) -> Records | None:
         return None
     classes = dict(enumerate(document["classes"] or []))
 
-    def named(label: Any) -> Any:
+    def named(label: object) -> object:
         if isinstance(label, list | dict):
             return [named(item) for item in label] if isinstance(label, list) else named(label["label"])
         return classes[label] if classes and isinstance(label, int) else label
@@ -113,7 +111,7 @@ def _label_studio(tasks: Records) -> Records | None:
                         with_tags.add(result["from_name"])
             rows.append((images, answers))
 
-    def cells(answers: dict[str, list[str]]) -> dict[str, Any]:
+    def cells(answers: dict[str, list[str]]) -> dict[str, str | list[str]]:
         """A question with tags that an annotation leaves open has none."""
         single = {name: "".join(labels) for name, labels in answers.items()}
         return single | {name: answers.get(name, []) for name in sorted(with_tags)}

@@ -2,13 +2,15 @@
 
 import os
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain, compress, islice
 from operator import length_hint
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,8 +21,11 @@ from ..backbones.engines import Engine, int8_pays, is_int8
 from ..backbones.identity import fingerprint
 from ..backbones.layers import Layers
 from ..cache import TensorCache, digest
-from .images import ImageSource, UnreadableImageError, content_key, each_image, open_image
-from .pace import Pace
+from ..messages import counted
+from .images import Header, ImageSource, UnreadableImageError, describe_image, each_image, header_of, open_image
+
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,6 +33,8 @@ Result = TypeVar("Result")
 WORKERS = min(os.cpu_count() or 1, 8)
 #: From this many files on, the cache is worth the time that it takes to hash the vision tower.
 MANY_FILES = 32
+#: A run that will take longer is told of int8.
+LONG_SECONDS = 300
 
 # Part of the cache key: raise it whenever `open_image` starts to return other pixels.
 DECODING_VERSION = "2"
@@ -36,31 +43,44 @@ DECODING_VERSION = "2"
 DECODING_MARGIN = 4
 
 
-@dataclass(frozen=True, eq=False)
-class FeatureSet:
-    """Images as all that follows the vision tower sees them."""
+class WithLabels:
+    """For images whose labels are (images,) indices of `classes`, or (images, classes) booleans for tags."""
 
-    features: Tensor  # (images, size): raw, float32, on the CPU
-    ids: Tensor  # (images,): equal for equal content
-    #: (images,) indices of `classes`, or (images, classes) booleans. Empty for images without labels.
-    labels: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
-    classes: Sequence[str] = ()
-
-    def __len__(self) -> int:
-        return len(self.features)
+    labels: Tensor
+    classes: Sequence[str]
 
     @property
     def multi_label(self) -> bool:
         return self.labels.ndim == 2
 
     @property
+    def pairs(self) -> tuple[Tensor, ...]:
+        """The row and the class of each label."""
+        if self.multi_label:
+            return self.labels.nonzero(as_tuple=True)
+        return torch.arange(len(self.labels)), self.labels
+
+    @property
     def counts(self) -> Tensor:
-        return self.labels.sum(0) if self.multi_label else torch.bincount(self.labels, minlength=len(self.classes))
+        return torch.bincount(self.pairs[1], minlength=len(self.classes))
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureSet(WithLabels):
+    """Images as all that follows the vision tower sees them."""
+
+    features: Tensor  # (images, size): raw, float32, on the CPU
+    ids: Tensor  # (images,): equal for equal content
+    #: Empty for images without labels.
+    labels: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
+    classes: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.features)
 
     def select(self, rows: Tensor) -> "FeatureSet":
-        return FeatureSet(
-            self.features[rows], self.ids[rows], self.labels[rows] if self.classes else self.labels, self.classes
-        )
+        labels = self.labels[rows] if self.classes else self.labels
+        return FeatureSet(self.features[rows], self.ids[rows], labels, self.classes)
 
     def without_empty_classes(self) -> "FeatureSet":
         present = self.counts > 0
@@ -81,26 +101,33 @@ def id_of(key: str) -> int:
     return int(key[:15], 16)
 
 
-def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    while batch := list(islice(remaining, size)):
-        yield batch
-
-
-def _is_paths(images: Any) -> bool:
+def _are_paths(images: object) -> bool:
     many = images if isinstance(images, list | tuple) else [images]
     return all(isinstance(image, str | os.PathLike) for image in many)
 
 
+@cache  # once is enough
+def _advise_int8() -> None:
+    warnings.warn(
+        f"At this pace, encoding the images takes over {LONG_SECONDS // 60} minutes. On this CPU `--dtype int8` is "
+        "faster and nearly as accurate; it needs `pip install 'peft-empl[int8]'`.",
+        stacklevel=2,
+    )
+
+
 class ImageEncoder:
     def __init__(
-        self, backbone: Backbone, image_processor: Any, layers: Layers | None = None, engine: Engine | None = None
+        self,
+        backbone: Backbone,
+        image_processor: "BaseImageProcessor",
+        layers: Layers | None = None,
+        engine: Engine | None = None,
     ) -> None:
         """Without an engine, the model's own forward pass runs."""
         self.backbone, self.engine = backbone, engine
         self.image_processor = image_processor
         self.layers = layers or Layers.of_model(backbone.model.config)
-        self._pace = Pace() if int8_pays(backbone.device) and not (engine and is_int8(engine.dtype)) else None
+        self._int8_is_faster = int8_pays(backbone.device) and not (engine and is_int8(engine.dtype))
 
     @property
     def batch_size(self) -> int:
@@ -124,65 +151,76 @@ class ImageEncoder:
                 return self.engine.runner(self.backbone, self.layers.blocks)(torch.stack(pixels)).cpu()
             return self.backbone.image_features(torch.stack(pixels), self.layers.blocks).float().cpu()
 
-    def encode(self, images: Any) -> Iterator[Tensor]:
+    def encode(self, images: object) -> Iterator[Tensor]:
         """Batch after batch of features, of anything that `each_image` takes."""
         sources = each_image(images)
         # Paths are listed first, so that the length of the run is known.
-        for batch in self.batches(list(sources) if _is_paths(images) else sources):
+        for batch in self.batches(list(sources) if _are_paths(images) else sources):
             for error in batch.errors.values():
                 raise error
             yield batch.features
 
     def batches(self, images: Iterable[ImageSource], cache_all: bool = False) -> Iterator[Batch]:
         """An image that cannot be read costs only its own row. Files go through the cache if they are many."""
-        count, remaining = length_hint(images), iter(images)
+        count = length_hint(images)
+        remaining = iter(images)
         first = list(islice(remaining, MANY_FILES))
-        cache = self.cache() if cache_all or len(first) == MANY_FILES else None
+        cache = self.cache() if cache_all or (len(first) == MANY_FILES and _are_paths(first)) else None
+        with_more_pages = []
 
-        def load(image: ImageSource) -> tuple[str, Tensor] | UnreadableImageError:
-            """The image's key, with its feature if the cache has it, and else its pixels."""
+        def load(image: ImageSource) -> tuple[Header, Tensor] | UnreadableImageError:
+            """With the image's feature if the cache has it, and else its pixels."""
             try:
-                key = content_key(image) if cache and (cache_all or isinstance(image, str | os.PathLike)) else ""
-                feature = cache.get(key) if cache and key else None
-                return key, self.pixels(image) if feature is None else feature
+                header = header_of(image)
+                feature = cache.get(header.cache_key) if cache else None
+                tensor = self.pixels(image) if feature is None else feature
             except UnreadableImageError as error:
                 return error
+            if header.has_more_pages:
+                with_more_pages.append(describe_image(image))
+            return header, tensor
 
+        seconds = deque([0.0], maxlen=2)  # the first batch through the tower may include its conversion
         for number, batch in enumerate(self.batches_of(load, chain(first, remaining))):
             results = dict(enumerate(batch, number * self.batch_size))
             loaded = {row: result for row, result in results.items() if isinstance(result, tuple)}
-            features, seconds = self._features_of(list(loaded.values()), cache)
-            if self._pace:
-                self._pace.note(seconds, len(batch), max(count - (number + 1) * self.batch_size, 0))
             errors = {row: result for row, result in results.items() if not isinstance(result, tuple)}
-            yield Batch(list(loaded), [key for key, _ in loaded.values()], features, errors)
+            start = time.perf_counter()
+            features = self._features_of(list(loaded.values()), cache)
+            seconds.append(time.perf_counter() - start)
+            if self._int8_is_faster and min(seconds) * (count / self.batch_size - number) > LONG_SECONDS:
+                _advise_int8()
+            yield Batch(list(loaded), [header.content_key for header, _ in loaded.values()], features, errors)
+        if with_more_pages:
+            warnings.warn(
+                f"Read only the first page or frame of {counted(len(with_more_pages), 'file')} with several, such as "
+                f"{min(with_more_pages)}. To use the others, save each as a file of its own.",
+                stacklevel=2,
+            )
 
-    def _features_of(self, loaded: list[tuple[str, Tensor]], cache: TensorCache | None) -> tuple[Tensor, float]:
-        """From each image's key and its feature or pixels, the features and the seconds that the tower took."""
-        features, missing = torch.empty(len(loaded), self.size), dict[str | int, list[int]]()
-        for place, (key, tensor) in enumerate(loaded):
+    def _features_of(self, loaded: list[tuple[Header, Tensor]], cache: TensorCache | None) -> Tensor:
+        """From each image's feature or pixels. Copies are encoded once."""
+        features, pixels = {}, {}
+        for header, tensor in loaded:
             # A copy of the image may have been encoded since this one was read.
-            feature = tensor if tensor.ndim == 1 else cache.get(key) if cache and key else None
-            if feature is None:
-                missing.setdefault(key or place, []).append(place)
+            feature = cache.get(header.cache_key) if cache and tensor.ndim > 1 else tensor
+            if feature is None or feature.ndim > 1:
+                pixels[header.cache_key] = tensor
             else:
-                features[place] = feature
-        if not missing:
-            return features, 0
-        start = time.perf_counter()
-        encoded = self.encode_pixels([loaded[places[0]][1] for places in missing.values()])
-        seconds = time.perf_counter() - start
-        for (name, places), feature in zip(missing.items(), encoded, strict=True):
-            features[places] = feature
-            if cache and isinstance(name, str):
-                cache.put(name, feature)
-        return features, seconds
+                features[header.cache_key] = feature
+        for key, feature in zip(pixels, self.encode_pixels(list(pixels.values())) if pixels else (), strict=True):
+            features[key] = feature
+            if cache:
+                cache.put(key, feature)
+        rows = [features[header.cache_key] for header, _ in loaded]
+        return torch.stack(rows) if rows else torch.empty(0, self.size)
 
     def batches_of(self, decode: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[list[Result]]:
         """The results in order. Workers decode the next batch while the caller runs the tower on this one."""
+        remaining = iter(items)
         with ThreadPoolExecutor(WORKERS) as pool:
             ahead: deque[list[Future[Result]]] = deque()
-            for batch in _batches(items, self.batch_size):
+            while batch := list(islice(remaining, self.batch_size)):
                 ahead.append([pool.submit(decode, item) for item in batch])
                 if len(ahead) > 1:
                     yield [future.result() for future in ahead.popleft()]
@@ -199,14 +237,16 @@ class ImageEncoder:
 
         With `unreadable`, a row that cannot be read is noted there, and raises no error.
         """
-        features, ids = torch.zeros(len(images), self.size), torch.zeros(len(images), dtype=torch.long)
+        features = torch.zeros(len(images), self.size)
+        ids = torch.zeros(len(images), dtype=torch.long)
         with tqdm(total=len(images), desc="Encoding", unit="image", disable=not progress, delay=1) as bar:
             for batch in self.batches(images, cache_all=True):
                 for row, error in batch.errors.items():
                     if unreadable is None:
                         raise error
                     unreadable[row] = error
-                features[batch.rows], ids[batch.rows] = batch.features, ids.new_tensor(list(map(id_of, batch.keys)))
+                features[batch.rows] = batch.features
+                ids[batch.rows] = ids.new_tensor(list(map(id_of, batch.keys)))
                 bar.update(len(batch.rows) + len(batch.errors))
         return FeatureSet(features, ids)
 

@@ -1,15 +1,15 @@
-"""The files below a folder, and an account of those that were not used."""
+"""The files below a folder, an account of those that were not used, and paths that are written as links."""
 
-import atexit
+import base64
 import os
 import re
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import parse_qs, quote_from_bytes, unquote, unquote_to_bytes
 
 from ..messages import counted, some
 
@@ -17,7 +17,11 @@ IMAGE_SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
     *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
-SCRATCH_PREFIX = "peft-empl-"
+FILE_LINK = "file://"
+#: An address with a scheme, or one on a Label Studio server.
+LINK = re.compile(
+    r"[a-z][\w+-]+://|/?data/(upload/|local-files/?\?)|/(tasks|projects|storage-data)/.*\?", re.IGNORECASE
+)
 #: These never hold anything of the user's, so no warning counts them.
 SYSTEM_FILES = re.compile(
     r"\.ds_store|__macosx|(eh)?thumbs\.db|desktop\.ini|icon\r|\.ipynb_checkpoints|\.git|\.gitattributes"
@@ -50,8 +54,10 @@ class Folder:
 
     @classmethod
     def scan(cls, path: Path, above: Set[Path] = frozenset()) -> "Folder":
-        folder, above = cls(path), above | {path.resolve()}
-        for entry in _own_entries(path):
+        folder = cls(path)
+        above = above | {path.resolve()}
+        names = sorted(os.listdir(path), key=os.path.normcase)  # as paths sort, and many times as fast
+        for entry in (path / name for name in names if not SYSTEM_FILES.fullmatch(name)):
             if entry.name.startswith("."):
                 folder.hidden.append(entry)
             elif not os.path.isdir(entry):
@@ -87,21 +93,17 @@ class Folder:
     def warn_of_unused(self, used: Iterable[Path]) -> None:
         """Name what was not read, in each subfolder that has any. A hidden or an empty folder counts as a file."""
         read = set(map(os.path.abspath, used))
-        groups, leftovers = [], []
+        count, shown = 0, []
         for folder in self.tree():
             empty = [inner.path for inner in folder.subfolders if not (inner.files or inner.subfolders or inner.hidden)]
             unused = [path for path in (*folder.files, *folder.hidden, *empty) if os.path.abspath(path) not in read]
-            groups += [sorted(path.relative_to(self.path) for path in unused)] if unused else []
-            leftovers += [path.relative_to(self.path) for path in folder.leftovers]
-        if groups:
-            shown = [
-                name
-                for paths in sorted(groups)
-                for name in (paths if len(paths) <= 3 else [f"{paths[0]} and {len(paths) - 1:,} beside it"])
-            ]
-            count = counted(sum(map(len, groups)), "file")
-            warnings.warn(f"Passed over {count} in {str(self.path)!r}: {some(shown, 20)}.", stacklevel=2)
-        if leftovers:
+            names = sorted(str(path.relative_to(self.path)) for path in unused)
+            shown += names if len(names) <= 3 else [f"{names[0]} and {len(names) - 1:,} beside it"]
+            count += len(names)
+        if count:
+            listed = some(sorted(shown), 20)
+            warnings.warn(f"Passed over {counted(count, 'file')} in {str(self.path)!r}: {listed}.", stacklevel=2)
+        if leftovers := [path.relative_to(self.path) for folder in self.tree() for path in folder.leftovers]:
             warnings.warn(
                 f"Passed over {counted(len(leftovers), 'folder')} that a drive or a system left in "
                 f"{str(self.path)!r}: {some(leftovers)}.",
@@ -121,21 +123,27 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{str(path)!r} is not UTF-8 text; save it as UTF-8.") from error
 
 
-def scratch_folder() -> Path:
-    """A new folder that lasts as long as the process."""
-    folder = tempfile.mkdtemp(prefix=SCRATCH_PREFIX)
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def path_in(cell: str) -> str:
+    """The path that a cell names, with forward slashes and without a link's escapes and signature."""
+    if LINK.match(cell):
+        path, _, query = cell.partition("?")
+        fields = {name: values[0] for name, values in parse_qs(query.replace("+", "%2B")).items()}
+        if "fileuri" in fields:  # Label Studio's link to cloud storage
+            with suppress(ValueError):
+                return path_in(base64.urlsafe_b64decode(fields["fileuri"] + "==").decode())
+        cell = fields.get("d") or fields.get("filepath") or unquote(path.removeprefix(FILE_LINK))
+    return cell.replace("\\", "/")
 
 
-def is_unpacked(path: Path) -> bool:
-    """Whether the file lies in a scratch folder."""
-    return any(
-        folder.name.startswith(SCRATCH_PREFIX) and folder.parent == Path(tempfile.gettempdir())
-        for folder in path.parents
-    )
+def names_an_image(cell: str) -> bool:
+    return is_image_name(cell) or is_image_name(path_in(cell))
 
 
-def _own_entries(folder: Path) -> list[Path]:
-    names = sorted(os.listdir(folder), key=os.path.normcase)  # as paths sort, and many times as fast
-    return [folder / name for name in names if not SYSTEM_FILES.fullmatch(name)]
+def to_stored(path: os.PathLike[str]) -> str:
+    """The path as a `Dataset` can hold it. Its text must be UTF-8, so any other name becomes a link."""
+    text = os.fspath(path)
+    return FILE_LINK + quote_from_bytes(os.fsencode(text)) if re.search("[\ud800-\udfff]", text) else text
+
+
+def from_stored(text: str) -> str:
+    return os.fsdecode(unquote_to_bytes(text.removeprefix(FILE_LINK))) if text.startswith(FILE_LINK) else text

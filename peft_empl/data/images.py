@@ -3,16 +3,16 @@
 import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
 from ..cache import digest
-from .files import Folder
-from .links import from_stored
+from .files import Folder, from_stored
 from .pixels import as_displayed, to_8_bits
 
 #: A PIL image, a path, a file's bytes, or an undecoded cell of a `datasets` image column.
@@ -21,6 +21,7 @@ ImageSource = Image.Image | str | os.PathLike[str] | bytes | dict[str, Any]
 # CLIP scales the shorter side to its own size, so a long strip would fill the memory.
 MAX_ASPECT_RATIO = 1000
 
+DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError)
 #: How a HEIC file starts, after its first four bytes.
 HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
 HEIC_HINT = 'HEIC files need an extra: run `pip install "peft-empl[heic]"`.'
@@ -40,22 +41,30 @@ class UnreadableImageError(OSError):
     @classmethod
     def of(cls, source: ImageSource, cause: object) -> "UnreadableImageError":
         reason = str(cause).removesuffix(".")
-        error = cls(f"Cannot read {_describe(source)}: {reason}.")
+        error = cls(f"Cannot read {describe_image(source)}: {reason}.")
         error.cause = reason
         return error
+
+
+class Header(NamedTuple):
+    """What is known of an image before it is decoded."""
+
+    content_key: str
+    cache_key: str
+    has_more_pages: bool = False
 
 
 def all_causes(images: Sequence[ImageSource], errors: Mapping[int, UnreadableImageError]) -> str:
     """One text that names each cause once, and every row's image. Files of equal content share one error."""
     by_cause: dict[str, dict[str, None]] = {}
     for row in sorted(errors):
-        by_cause.setdefault(errors[row].cause, {})[_describe(images[row])] = None
+        by_cause.setdefault(errors[row].cause, {})[describe_image(images[row])] = None
     return " ".join(f"Cannot read {', '.join(names)}: {cause}." for cause, names in by_cause.items())
 
 
-def is_one_image(images: Any) -> bool:
+def is_one_image(images: object) -> bool:
     if isinstance(images, str | os.PathLike):
-        return not _is_folder(images)
+        return not os.path.isdir(os.path.expanduser(images))
     if isinstance(images, np.ndarray | torch.Tensor):
         return images.ndim in (2, 3)
     return isinstance(images, Image.Image | bytes | bytearray | memoryview | dict) or hasattr(images, "read")
@@ -90,19 +99,29 @@ def content_key(source: ImageSource) -> str:
     return digest([_read(source)])
 
 
+def header_of(source: ImageSource) -> Header:
+    content = source if isinstance(source, Image.Image) else _read(source)
+    key = content_key(content)
+    # A JPEG has no transparency, and its further pictures are previews and depth maps.
+    if isinstance(content, bytes) and not content.startswith(b"\xff\xd8"):
+        with suppress(*DECODING_ERRORS, IndexError), Image.open(io.BytesIO(content)) as image:
+            # The cache may hold the feature of a white shape that was laid on white.
+            cache_key = digest([key, "background"]) if image.has_transparency_data else key
+            return Header(key, cache_key, getattr(image, "is_animated", False))
+    return Header(key, key)
+
+
 def open_image(source: ImageSource, enough: int | None = None) -> Image.Image:
     """The image as a viewer would show it. A large JPEG file is decoded smaller, down to sides of `enough` pixels."""
     content = b"" if isinstance(source, Image.Image) else _read(source)
     try:
         image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(content))
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-            raise ValueError(
-                f"one side is over {MAX_ASPECT_RATIO:,} times the other ({image.width} by {image.height})."
-            )
+            raise ValueError(f"one side is over {MAX_ASPECT_RATIO:,} times the other ({image.width} by {image.height})")
         if enough and content:
             image.draft(None, (enough, enough))
         return as_displayed(image, content)
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+    except DECODING_ERRORS as error:
         cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
         lacks_extra = not READS_HEIC and content.startswith(HEIC_BRANDS, 4)
         raise UnreadableImageError.of(source, HEIC_HINT if lacks_extra else cause) from error
@@ -111,10 +130,6 @@ def open_image(source: ImageSource, enough: int | None = None) -> Image.Image:
 def path_of(source: ImageSource) -> str | None:
     path = source.get("path") if isinstance(source, dict) else getattr(source, "filename", source)
     return from_stored(os.fspath(path)) if isinstance(path, str | os.PathLike) and path else None
-
-
-def _is_folder(path: str | os.PathLike[str]) -> bool:
-    return os.path.isdir(os.path.expanduser(path))
 
 
 def _as_source(image: Any) -> ImageSource:
@@ -150,7 +165,7 @@ def _from_pixels(pixels: np.ndarray, prefer_channels_first: bool) -> Image.Image
     return Image.fromarray(pixels if pixels.dtype == np.uint8 else to_8_bits(pixels, white))
 
 
-def _read(source: Any) -> bytes:
+def _read(source: ImageSource | None) -> bytes:
     if isinstance(source, bytes):
         return source
     if source is None:
@@ -170,5 +185,5 @@ def _read(source: Any) -> bytes:
         raise UnreadableImageError.of(source, error.strerror or error) from error
 
 
-def _describe(source: ImageSource) -> str:
+def describe_image(source: ImageSource) -> str:
     return repr(path) if (path := path_of(source)) else "an image without a file name"

@@ -4,7 +4,6 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,21 +12,20 @@ from torch import Tensor
 
 from ..cache import digest
 from ..messages import counted, some
-from .columns import FEATURE_COLUMN, image_column_of, undecoded
+from .columns import FEATURE_COLUMN, MissingDataError, ReadOptions, image_column_of, undecoded
 from .decisions import Decision, ids_of_dropped, read_decisions, without_dropped
-from .features import FeatureSet, ImageEncoder, id_of
+from .features import FeatureSet, ImageEncoder, WithLabels, id_of
 from .images import ImageSource, UnreadableImageError, all_causes, path_of
 from .labels import one_column, read_labels, same_label
-from .options import ReadOptions
-from .splits import as_dataset
+from .splits import Rows, as_dataset
 from .words import read_as_words
 
 
 @dataclass(frozen=True)
-class LabelledImages:
+class LabelledImages(WithLabels):
     rows: Dataset  # its column "image" is not decoded
     classes: list[str]
-    labels: Tensor  # (images,) indices, or (images, classes) booleans for multi-label data
+    labels: Tensor
     positions: Tensor  # (images,): each row's place in its source
     #: The source's names for the columns that were read.
     columns: tuple[str, ...] = ()
@@ -35,36 +33,33 @@ class LabelledImages:
     left_out: list[str] = field(default_factory=list)
     #: What a review decided, by place in the source. Dropped rows are not in `rows`.
     decisions: Mapping[int, Decision] = field(default_factory=dict)
-    #: The ids of their images, which must stay out of a pool too.
+    #: The ids of the dropped images, in any split, which must stay out of a pool too.
     dropped: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, rows: Any, options: ReadOptions | None = None) -> "LabelledImages":
-        """From a `datasets.Dataset` or a list of dictionaries."""
-        if isinstance(rows, cls):
-            return rows
-        if isinstance(rows, dict):
-            raise ValueError(f"Pass one split of the dataset, such as dataset[{next(iter(rows), 'train')!r}].")
-        rows, options = as_dataset(rows), options or ReadOptions()
-        if not len(rows):
-            raise ValueError("The dataset has no rows.")
+    def of(cls, source: "Rows | LabelledImages", options: ReadOptions | None = None) -> "LabelledImages":
+        if isinstance(source, LabelledImages):
+            return source
+        if isinstance(source, dict):
+            raise ValueError(f"Pass one split of the dataset, such as dataset[{next(iter(source), 'train')!r}].")
+        options = options or ReadOptions()
+        if not len(rows := as_dataset(source)):
+            raise MissingDataError("The dataset has no rows.")
         image_column = image_column_of(rows, options.image_column)
-        rows, decisions = undecoded(rows, image_column), read_decisions(rows)
-        dropped = ids_of_dropped(rows[image_column], decisions)
-        rows, positions = without_dropped(rows, decisions)
+        decisions = read_decisions(rows)
+        dropped = ids_of_dropped(rows, image_column)
+        rows, positions = without_dropped(undecoded(rows, image_column), decisions)
         labels = read_labels(rows, image_column, options)
 
         images = rows.select_columns(image_column).rename_columns({image_column: "image"})
-        labelled = torch.tensor([row is not None for row in labels.by_row])
-        if not (labelled.any() if options.as_tags else any(labels.by_row)):
-            raise ValueError(f"None of the {len(rows)} images has a label in {some(labels.columns)}.")
+        labelled = torch.tensor([names is not None for names in labels.named])
+        if not (labelled.any() if options.as_tags else any(labels.named)):
+            raise MissingDataError(f"None of the {len(rows)} images has a label in {some(labels.columns)}.")
         if not labelled.all():
             warnings.warn(f"Left out {int((~labelled).sum())} of {len(rows)} rows, which have no label.", stacklevel=2)
         columns = (image_column, *labels.columns)
-        whole = cls(
-            images, labels.classes, labels.as_tensor(), torch.tensor(positions), columns, [], decisions, dropped
-        )
-        return whole.select(labelled)
+        whole = cls(images, labels.classes, labels.as_tensor(), torch.tensor(positions), columns)
+        return replace(whole, decisions=decisions, dropped=dropped).select(labelled)
 
     def is_confirmed(self, row: int) -> bool:
         return self._decision(row).confirms(one_column(self.columns[1:]))
@@ -120,17 +115,9 @@ class LabelledImages:
         return self.rows["image"]
 
     @property
-    def multi_label(self) -> bool:
-        return self.labels.ndim == 2
-
-    @property
-    def counts(self) -> Tensor:
-        return self.labels.sum(0) if self.multi_label else torch.bincount(self.labels, minlength=len(self.classes))
-
-    @property
     def untagged(self) -> Tensor:
         """(images,): which rows have no tag, and so are negatives of all."""
-        return ~self.labels.any(1) if self.multi_label else torch.zeros(len(self), dtype=torch.bool)
+        return torch.bincount(self.pairs[0], minlength=len(self)) == 0
 
     def select(self, mask: Tensor) -> "LabelledImages":
         if mask.all():
@@ -163,18 +150,14 @@ class LabelledImages:
             raise ValueError(f"The class {Counter(classes).most_common(1)[0][0]!r} is listed twice.")
 
         moves = {source: target for target, source in enumerate(sources) if source is not None}
-        if self.multi_label:
-            labels = torch.zeros(len(self), len(classes), dtype=torch.bool)
-            labels[:, list(moves.values())] = self.labels[:, list(moves)]
-        else:
-            labels = torch.tensor([moves.get(index, -1) for index in range(len(self.classes))])[self.labels]
-        names = [
-            name if source is None or allow_new else self.classes[source]
-            for name, source in zip(classes, sources, strict=True)
-        ]
+        names = list(classes) if allow_new else [self.classes[source] for source in sources if source is not None]
         left_out = self.left_out + [name for index, name in enumerate(self.classes) if index not in moves]
-        kept = replace(self, classes=names, labels=labels, left_out=left_out)
-        return kept if self.multi_label else kept.select(labels >= 0)
+        if self.multi_label:
+            tags = torch.zeros(len(self), len(classes), dtype=torch.bool)
+            tags[:, list(moves.values())] = self.labels[:, list(moves)]
+            return replace(self, classes=names, labels=tags, left_out=left_out)
+        labels = torch.tensor([moves.get(index, -1) for index in range(len(self.classes))])[self.labels]
+        return replace(self, classes=names, labels=labels, left_out=left_out).select(labels >= 0)
 
     def without_empty_classes(self) -> "LabelledImages":
         return self.keep([name for name, count in zip(self.classes, self.counts.tolist(), strict=True) if count])
@@ -212,8 +195,9 @@ class LabelledImages:
         return self.select(~aside), self.select(aside)
 
     def _shuffled_by_class(self, seed: int) -> list[Tensor]:
-        by_class = self.labels.T.nonzero()[:, 1] if self.multi_label else self.labels.argsort(stable=True)
-        return [_shuffled(rows, seed) for rows in by_class.split(self.counts.tolist())] if self.classes else []
+        rows, classes = self.pairs
+        by_class = rows[classes.argsort(stable=True)].split(self.counts.tolist()) if self.classes else []
+        return [_shuffled(of_class, seed) for of_class in by_class]
 
 
 def _shuffled(rows: Tensor, seed: int) -> Tensor:

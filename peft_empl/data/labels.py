@@ -8,17 +8,17 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from pathlib import PurePath
 
 import torch
 from datasets import ClassLabel, Dataset
 from torch import Tensor
 
 from ..messages import some
-from .answers import NOT_LABELLED, answers_as_labels, holds_answers
-from .columns import FLAGS, LABEL_COLUMNS, holds_flags, label_columns_of, plain, review_column_of
+from .answers import NOT_LABELLED, answers_as_labels, holds_answers, unescaped
+from .columns import FLAGS, LABEL_COLUMNS, ReadOptions, holds_flags, label_columns_of, plain, review_column_of
 from .documents import labels_in
-from .options import ReadOptions
 
 LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 
@@ -26,39 +26,34 @@ LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 Named = list[list[str] | None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Labels:
     columns: list[str]
     classes: list[str]
-    #: Each row's indices of `classes`, or None if it is not labelled yet. Only tags may be none or several.
-    by_row: list[list[int] | None]
+    #: Only among tags may a row have no name, or several.
+    named: Named
     are_tags: bool
 
-    @classmethod
-    def of(cls, columns: list[str], classes: Sequence[str], named: Named, are_tags: bool) -> "Labels":
-        index = {name: place for place, name in enumerate(classes)}
-        by_row = [None if names is None else [index[name] for name in names] for names in named]
-        return cls(columns, list(classes), by_row if are_tags else [row or None for row in by_row], are_tags)
-
-    @property
-    def named(self) -> Named:
-        return [None if row is None else [self.classes[index] for index in row] for row in self.by_row]
+    def __post_init__(self) -> None:
+        if not self.are_tags:
+            self.named = [names or None for names in self.named]
 
     def as_tensor(self) -> Tensor:
         """For each row an index (-1 for none) or, for tags, a boolean for each class."""
+        index = {name: place for place, name in enumerate(self.classes)}
         if not self.are_tags:
-            return torch.tensor([row[0] if row else -1 for row in self.by_row])
-        labels = torch.zeros(len(self.by_row), len(self.classes), dtype=torch.bool)
-        pairs = [(row, index) for row, indices in enumerate(self.by_row) for index in indices or []]
-        labels[[row for row, _ in pairs], [index for _, index in pairs]] = True
+            return torch.tensor([index[names[0]] if names else -1 for names in self.named])
+        labels = torch.zeros(len(self.named), len(self.classes), dtype=torch.bool)
+        pairs = [(row, index[name]) for row, names in enumerate(self.named) for name in names or []]
+        labels[[row for row, _ in pairs], [place for _, place in pairs]] = True
         return labels
 
 
 def read_labels(rows: Dataset, image_column: str, options: ReadOptions) -> Labels:
     has_answered_tags = holds_answers(rows) and "labels" in rows.column_names
     columns = label_columns_of(rows, options.label_column or ("labels" if has_answered_tags else None), image_column)
-    column, feature = columns[0], rows.features[columns[0]]
-    is_list = hasattr(feature, "feature")
+    column = columns[0]
+    is_list = hasattr(feature := rows.features[column], "feature")
     feature = feature.feature if is_list else feature
     declared = feature.names if isinstance(feature, ClassLabel) else None
 
@@ -66,29 +61,29 @@ def read_labels(rows: Dataset, image_column: str, options: ReadOptions) -> Label
         flags = zip(*([str(cell).strip().lower() for cell in rows[name]] for name in columns), strict=True)
         return _from_flags(columns, [_tidy(name) for name in columns], [list(row) for row in flags], options.as_tags)
 
-    cells: Sequence[Any] = list(rows[column])
+    cells = list(rows[column])
     if holds_answers(rows) and not (is_list or declared) and _is_answer(rows, column):
-        cells, is_list = answers_as_labels(rows, column), column == "labels"
-    named: Named = [
-        None
-        if is_list and cell is None
-        else [_name(value, declared, column) for value in (cell if is_list else [cell])]
-        for cell in cells
-    ]
+        cells = answers_as_labels(rows, column)
+        is_list = column == "labels"
+    lists = cells if is_list else [[cell] for cell in cells]
+    named: Named = [values and [_name(value, declared, column) for value in values] for values in lists]
     if declared is not None:
         known = set(declared)
         named = [names and ([name for name in names if name in known] or None) for names in named]
-        return Labels.of(columns, declared, named, is_list or options.as_tags)
+        return Labels(columns, list(declared), named, is_list or options.as_tags)
 
-    named, are_tags = _split_cells(named, is_list, column, options)
+    named, are_tags = _split_cells(named, is_list, options.label_separator)
     filled = [names for names in named if names]
     same_length = len({len(names) for names in filled}) == 1 and len(filled[0]) > 1
     if same_length and all(name.lower() in FLAGS for names in filled for name in names):
         return _from_flags(columns, [str(place) for place in range(len(filled[0]))], named, options.as_tags)
 
     spelling = _one_spelling([name for names in filled for name in names])
+    if not are_tags and options.label_separator is None:
+        _check_for_tags(set(spelling), rows, column, image_column, options.as_tags)
     classes = sorted(set(spelling.values()), key=lambda name: (int(name) if name.isdecimal() else -1, name))
-    return Labels.of(columns, classes, [names and [spelling[name] for name in names] for names in named], are_tags)
+    named = [names and [spelling[name] for name in names] for names in named]
+    return Labels(columns, classes, named, are_tags or options.as_tags)
 
 
 def one_column(columns: Sequence[str]) -> str:
@@ -114,23 +109,20 @@ def _is_answer(rows: Dataset, column: str) -> bool:
     return column == "label" or f"{column}_score" in rows.column_names
 
 
-def _split_cells(named: Named, is_list: bool, column: str, options: ReadOptions) -> tuple[Named, bool]:
+def _split_cells(named: Named, is_list: bool, separator: str | None) -> tuple[Named, bool]:
     """Each row's names, out of the lists, objects and separators in its cells; and whether they are tags."""
     texts = {name for names in named for name in names or [] if name and not _is_blank(name)}
     objects = {text: found for text in texts if (found := _items_of_object(text)) is not None}
     are_tags = is_list or any(len(items) != 1 or text.startswith("[") for text, items in objects.items())
     others = texts - objects.keys()
+    items = {}
     if not is_list and others and all(re.fullmatch(r"\[.*\]", text) for text in others):
-        items, are_tags = {text: _items_of_written_list(text) for text in others}, True
-    elif separator := options.label_separator:
-        items, are_tags = {text: list(map(_tidy, text.split(separator))) for text in others}, True
-    else:
-        items = {}
-        if not is_list:
-            _check_for_tags(others, column, options.as_tags)
-    items |= objects
-    split = [names and [item for name in names for item in items.get(name, [name])] for names in named]
-    return list(map(_labelled, split)), are_tags or options.as_tags
+        items = {text: _items_of_written_list(text) for text in others}
+    elif separator:
+        items = {text: list(map(_tidy, text.split(separator))) for text in others}
+    cells = items | objects
+    split = [names and [item for name in names for item in cells.get(name, [name])] for names in named]
+    return list(map(_labelled, split)), are_tags or bool(items or separator)
 
 
 def _labelled(names: list[str] | None) -> list[str] | None:
@@ -145,10 +137,10 @@ def _is_blank(name: str) -> bool:
     return name == NOT_LABELLED or same_label(name) == "-1"
 
 
-def _name(value: Any, declared: Sequence[str] | None, column: str) -> str:
+def _name(value: object, declared: Sequence[str] | None, column: str) -> str:
     if value is None or value != value:  # NaN is how pandas leaves a number empty
         return ""
-    if declared is not None and value != -1:
+    if declared is not None and isinstance(value, int) and value != -1:
         if not 0 <= value < len(declared):
             raise ValueError(f"Label {value} is out of range: {column!r} has {len(declared)} classes.")
         return declared[value]
@@ -196,30 +188,34 @@ def _one_spelling(names: Sequence[str]) -> dict[str, str]:
     return {name: chosen[key] for key, group in groups.items() for name in group}
 
 
-def _check_for_tags(names: set[str], column: str, as_tags: bool) -> None:
+def _check_for_tags(names: set[str], rows: Dataset, column: str, image_column: str, as_tags: bool) -> None:
+    """Refuses labels that are lists of tags. Our answers and a folder's name always give whole labels."""
+    if holds_answers(rows) and _is_answer(rows, column):
+        return
     for separator in "|;,/+ ":
-        tags = Counter(tag.strip() for name in names for tag in name.split(separator))
-        joined = sorted(name for name in names if separator in name)
-        if joined and as_tags and separator in "|;,":
-            raise ValueError(
-                f"The cell {joined[0]!r} in {column!r} may hold several tags. Say what separates tags, such as "
-                f"`--label_separator {separator!r}`."
-            )
+        tags = {tag.strip() for name in names for tag in name.split(separator)}
+        joined = {name for name in names if separator in name}
+        is_clear = separator in ("|;," if as_tags else "|;") or (separator != " " and tags <= names)
         # The other separators are common inside names, so they count only if a few tags make up many labels.
-        if joined and (separator in "|;" or len(tags) < len(names) or tags.keys() <= names):
-            warnings.warn(
-                f"Labels such as {joined[0]!r} in {column!r} are taken whole. If they are lists of tags, "
-                f"pass `--label_separator {separator!r}`.",
-                stacklevel=2,
+        if joined and (is_clear or len(tags) < len(names) or tags <= names):
+            paths = (cell for cell in rows[image_column] if isinstance(cell, str))
+            folders = {name for path in paths for name in PurePath(path).parent.parts}
+            if not (joined := joined - {_tidy(unescaped(name)) for name in folders}):
+                continue
+            doubt = (
+                f"The label {min(joined)!r} in {column!r} may be several tags. If so, pass `--label_separator "
+                f'{separator!r}`; to take every label whole, pass `--label_separator ""`.'
             )
+            if is_clear or separator == ",":
+                raise ValueError(doubt)
+            warnings.warn(doubt, stacklevel=2)
             return
 
 
 def _from_flags(columns: list[str], classes: list[str], flags: Named, as_tags: bool) -> Labels:
     """From a 0 or a 1 for each class. They are tags if a row has two."""
-    by_row = [
-        None if not row or NOT_LABELLED in row else [place for place, flag in enumerate(row) if FLAGS.get(flag.lower())]
+    named = [
+        list(compress(classes, (FLAGS.get(flag.lower()) for flag in row))) if row and NOT_LABELLED not in row else None
         for row in flags
     ]
-    are_tags = as_tags or any(len(row) > 1 for row in by_row if row)
-    return Labels(columns, classes, by_row if are_tags else [row or None for row in by_row], are_tags)
+    return Labels(columns, classes, named, as_tags or any(len(names) > 1 for names in named if names))

@@ -14,9 +14,8 @@ from datasets import Dataset
 
 from ..messages import counted, some
 from .columns import holds_paths
-from .files import Folder, absolute
-from .links import names_an_image, path_in, to_stored
-from .split_names import split_in
+from .files import Folder, absolute, names_an_image, path_in, to_stored
+from .words import split_in
 
 #: What Label Studio puts before the name of an uploaded file.
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")

@@ -19,6 +19,8 @@ from .images import UnreadableImageError, images_in
 SHARDS = 64
 #: A row of an entry is a file's stamp, with a number for each of its bytes, and then its feature.
 STAMP_SIZE = 16
+#: Part of each entry's key: raise it whenever `header_of` gives some files another cache key.
+VERSION = "2"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +55,7 @@ def read_pile(encoder: ImageEncoder, groups: Mapping[str, str]) -> Pile:
     shards: dict[tuple[str, int], list[int]] = defaultdict(list)
     for row, file in enumerate(files):
         shards[groups[file], int(digest([os.path.basename(file)]), 16) % SHARDS].append(row)
-    entries = {digest([model, group, f"\0{shard}"]): rows for (group, shard), rows in shards.items()}
+    entries = {digest([VERSION, model, group, f"\0{shard}"]): rows for (group, shard), rows in shards.items()}
 
     # Before any file is read, so that a change in between is noticed next time.
     stamps = [_stamp(file) for file in files]

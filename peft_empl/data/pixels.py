@@ -1,4 +1,4 @@
-"""From a decoded image to what a viewer would show: upright, 8-bit sRGB, with white behind any transparency."""
+"""From a decoded image to what a viewer would show: upright, 8-bit sRGB, with no transparency."""
 
 import io
 import struct
@@ -8,6 +8,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
 USUAL_DEPTHS = (8, 10, 12, 14, 16, 32)
+#: How far below 255 a channel may lie in a colour that counts as white.
+OFF_WHITE = 25
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -22,16 +24,28 @@ TURNS = {
 def as_displayed(image: Image.Image, content: bytes = b"") -> Image.Image:
     """`content` is the file, if there is one: Pillow does not report a PNG's significant bits."""
     image.load()
-    turn, profile = _turn(image), image.info.get("icc_profile")
+    turn = _turn(image)
+    profile = image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":
         image = Image.fromarray(to_8_bits(np.asarray(image), _declared_white(image, content)))
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     image = _in_srgb(image, profile)
     if alpha is not None:
+        background = "black" if _has_only_white_shapes(image, alpha) else "white"
         image.putalpha(alpha)
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
     image.info = {}  # what it said is applied, and must not be applied again
     return image if turn is None else image.transpose(turn)
+
+
+def _has_only_white_shapes(colours: Image.Image, alpha: Image.Image) -> bool:
+    """Whether it would be blank on white. A soft edge may fade to black as it fades out, as after a plain resize."""
+    opacity = np.asarray(alpha, np.int16)
+    if opacity.min() == opacity.max():
+        return False
+    darkest = np.minimum.reduce([np.asarray(channel) for channel in colours.split()])
+    needed = np.where(opacity == opacity.max(), 255, opacity) - OFF_WHITE
+    return bool((darkest >= needed).all())
 
 
 def to_8_bits(values: np.ndarray, declared_white: int | None = None) -> np.ndarray:

@@ -5,18 +5,23 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
+from datasets import ClassLabel, Dataset, Features, Image
+from PIL.Image import fromarray
+from sklearn.datasets import load_digits
 
 from ..messages import counted, some
-from .digits import digit_splits
+from .columns import MissingDataError, ReadOptions
+from .decisions import ids_of_dropped
 from .labelled import LabelledImages
-from .splits import ReadOptions, Splits, load_splits, pick_split, training_split
+from .splits import Source, Splits, load_splits, pick_split, training_split
 
 # Encoding a large test split would take longer than the training.
 MAX_TEST_IMAGES = 2000
 HELD_OUT_SPLITS = ("test", "validation")
+DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,18 @@ class TrainingData:
     @property
     def summary(self) -> str:
         return describe({"train": self.train, **({str(self.test_split): self.test} if self.test else {})})
+
+
+def digit_splits() -> Splits:
+    """The demo's images, from scikit-learn: 16 of each digit to train on, and 10 from the other end to test on."""
+    digits = load_digits()
+    features = Features({"image": Image(), "label": ClassLabel(names=[f"digit {name}" for name in DIGITS])})
+    splits = {}
+    for split, part in {"train": slice(16), "test": slice(-10, None)}.items():
+        rows = np.concatenate([np.flatnonzero(digits.target == digit)[part] for digit in range(10)])
+        images = [fromarray((255 - digits.images[row] * 255 / 16).astype(np.uint8)) for row in rows]
+        splits[split] = Dataset.from_dict({"image": images, "label": digits.target[rows]}, features)
+    return splits
 
 
 def describe(splits: dict[str, LabelledImages]) -> str:
@@ -48,16 +65,26 @@ def _size_of(data: LabelledImages) -> str:
     return f"{images} of {counted(present, 'tag')}, {int(data.untagged.sum()):,} with no tag{besides}"
 
 
-def read_training_rows(source: Any, options: ReadOptions, classes: Sequence[str] | None = None) -> LabelledImages:
+def read_training_rows(source: Source, options: ReadOptions, classes: Sequence[str] | None = None) -> LabelledImages:
     if isinstance(source, LabelledImages):
         return source.keep(classes) if classes else source
     return training_rows(load_splits(source, options), options, classes)
 
 
 def training_rows(splits: Splits, options: ReadOptions, classes: Sequence[str] | None = None) -> LabelledImages:
-    data = LabelledImages.of(rows := training_split(splits), options)
-    _warn_of_other_splits({name: other for name, other in splits.items() if other is not rows})
-    return data.keep(classes) if classes else data
+    train, others = _training_and_others(splits, options, classes)
+    _warn_of_unused(others)
+    return train
+
+
+def _training_and_others(
+    splits: Splits, options: ReadOptions, classes: Sequence[str] | None
+) -> tuple[LabelledImages, Splits]:
+    train = LabelledImages.of(rows := training_split(splits), options)
+    others = {name: other for name, other in splits.items() if other is not rows}
+    dropped = train.dropped.union(*(ids_of_dropped(other, options.image_column) for other in others.values()))
+    train = replace(train, dropped=dropped)
+    return train.keep(classes) if classes else train, others
 
 
 def read_test_rows(splits: Splits, options: ReadOptions, split: str | None = None) -> tuple[str, LabelledImages]:
@@ -71,7 +98,7 @@ def read_test_rows(splits: Splits, options: ReadOptions, split: str | None = Non
 
 
 def read_training_data(
-    source: Any,
+    source: Source | None,
     options: ReadOptions,
     classes: Sequence[str] | None = None,
     shots: int | None = None,
@@ -80,8 +107,7 @@ def read_training_data(
 ) -> TrainingData:
     """Without a source, the demo's digits."""
     splits = digit_splits() if source is None else load_splits(source, options)
-    train = LabelledImages.of(rows := training_split(splits), options)
-    train = train.keep(classes) if classes else train
+    train, others = _training_and_others(splits, options, classes)
     if classes and not train.counts.all():
         raise ValueError(f"The class {train.classes[int(train.counts.argmin())]!r} has no training images.")
     if empty := [name for name, count in zip(train.classes, train.counts.tolist(), strict=True) if not count]:
@@ -90,13 +116,13 @@ def read_training_data(
     if not train.classes:
         raise ValueError(f"None of the {len(train)} training images has a tag.")
 
-    others = {name: other for name, other in splits.items() if other is not rows}
     test, test_split = None, None
     if holdout is not None:
-        (train, test), test_split = train.hold_out(holdout, seed), "holdout"
+        train, test = train.hold_out(holdout, seed)
+        test_split = "holdout"
     elif found := _held_out(others, replace(options, as_tags=train.multi_label)):
         test_split, test = found[0], _of_trained_classes(*found, train)
-    _warn_of_other_splits({name: other for name, other in others.items() if name != test_split})
+    _warn_of_unused({name: other for name, other in others.items() if name != test_split})
     if test and len(test) > MAX_TEST_IMAGES:
         test, test_split = _sample_of(test, seed), f"{test_split} (a sample)"
     train = train if shots is None else train.sample(shots, seed)
@@ -109,12 +135,11 @@ def _held_out(splits: Splits, options: ReadOptions) -> tuple[str, LabelledImages
         try:
             data = LabelledImages.of(splits[name], options)
             if not data.counts.any():
-                raise ValueError("None of them has a tag.")
+                raise MissingDataError("None of them has a tag.")
             return name, data
-        except ValueError as error:
-            warnings.warn(
-                f"The {name} split ({counted(len(splits.pop(name)), 'image')}) is not used. {error}", stacklevel=2
-            )
+        except MissingDataError as error:
+            size = counted(len(splits.pop(name)), "image")
+            warnings.warn(f"The {name} split ({size}) is not used. {error}", stacklevel=2)
     return None
 
 
@@ -134,13 +159,13 @@ def _of_trained_classes(split: str, test: LabelledImages, train: LabelledImages)
     return test.keep(train.classes, allow_new=True)
 
 
-def _warn_of_other_splits(splits: Splits) -> None:
+def _warn_of_unused(splits: Splits) -> None:
     if splits:
         sizes = ", ".join(f"{name!r} ({counted(len(rows), 'image')})" for name, rows in splits.items())
         warnings.warn(f"Splits that this run does not use: {sizes}.", stacklevel=2)
 
 
-def _name_of(source: Any) -> str:
+def _name_of(source: Source | None) -> str:
     """For the card. A local dataset goes by its last name, so that no path is published."""
     if not isinstance(source, str | os.PathLike):
         return "digits" if source is None else "dataset"

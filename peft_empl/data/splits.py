@@ -1,35 +1,38 @@
 """Opening a dataset as people keep it: a folder, a file, a Hub id, or rows in memory."""
 
+import glob
 import os
 import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import datasets
 from datasets import Dataset
 
 from ..messages import some
-from .archives import ARCHIVE_SUFFIXES, unpack
-from .columns import image_column_of
-from .files import Folder, absolute
+from .archives import ARCHIVE_SUFFIXES, scratch_folder, unpack
+from .columns import ReadOptions, image_column_of
+from .files import Folder, absolute, to_stored
 from .layouts import read_folder
+from .layouts.boxes import YAML_SUFFIXES, read_yolo
 from .layouts.lists import LIST_SUFFIXES, read_list
-from .layouts.numbering import yolo_settings
 from .layouts.reading import Splits, finder_for
-from .layouts.saved import is_repository, is_saved, read_repository
 from .layouts.tables import read_table
-from .links import to_stored
-from .options import ReadOptions
 from .paths import Search, with_files
-from .split_names import by_split, split_in
 from .tables import TABLE_SUFFIXES
+from .words import by_split, split_in
 
 FILE_SUFFIXES = (*TABLE_SUFFIXES, *LIST_SUFFIXES, *ARCHIVE_SUFFIXES)
 
+#: A `Dataset`, a streamed one, a data frame or any iterable of dictionaries.
+Rows = Iterable[Mapping[str, object]]
+#: A folder, a file, a Hub id, or rows in memory, which may be divided into splits.
+Source = str | os.PathLike[str] | Rows | dict[str, Rows]
 
-def load_splits(source: Any, options: ReadOptions | None = None) -> Splits:
-    """From a folder, a file, a Hub id, or rows in memory. Data that is not divided counts as the split "train"."""
+
+def load_splits(source: Source, options: ReadOptions | None = None) -> Splits:
+    """Data that is not divided counts as the split "train"."""
     options = options or ReadOptions()
     if options.image_dir and not (images := Path(options.image_dir).expanduser()).is_dir():
         if not (unpacked := images.is_file() and unpack(images)):
@@ -46,15 +49,12 @@ def load_splits(source: Any, options: ReadOptions | None = None) -> Splits:
     try:
         loaded = datasets.load_dataset(os.fspath(source), options.dataset_config)
     except Exception as error:  # the Hub client, its HTTP library and `datasets` each raise their own kinds
-        hint = " Choose with `--dataset_config`." if "config" in str(error).lower() else ""
-        raise FileNotFoundError(
-            f"{os.fspath(source)!r} is not a file or folder here, and it did not open as a Hub dataset: {error}{hint}"
-        ) from error
+        problem = f"{os.fspath(source)!r} is not a file or folder here, and it did not open as a Hub dataset"
+        raise FileNotFoundError(f"{problem}: {_with_hint(error)}") from error
     return _loaded(loaded, options)
 
 
-def as_dataset(rows: Any) -> Dataset:
-    """A `Dataset`, a streamed one, a data frame or any iterable of dictionaries."""
+def as_dataset(rows: Rows) -> Dataset:
     if isinstance(rows, Dataset):
         return rows.with_format(None)
     if hasattr(rows, "to_records"):
@@ -78,7 +78,7 @@ def training_split(splits: Splits) -> Dataset:
     return next(iter(splits.values())) if len(splits) == 1 else pick_split(splits, "train")
 
 
-def _loaded(loaded: Any, options: ReadOptions) -> Splits:
+def _loaded(loaded: Rows | dict[str, Rows], options: ReadOptions) -> Splits:
     named = by_split(loaded) if isinstance(loaded, dict) else {"train": loaded}
     splits = {name: as_dataset(rows) for name, rows in named.items()}
     if not options.image_dir:
@@ -91,19 +91,46 @@ def _loaded(loaded: Any, options: ReadOptions) -> Splits:
 
 
 def _local(path: Path, options: ReadOptions) -> Splits:
-    if path.is_file() and yolo_settings([path]):
-        path = path.parent
-    is_label_file = path.is_file() and path.suffix.lower() in (*TABLE_SUFFIXES, *LIST_SUFFIXES)
+    is_label_file = path.is_file() and path.suffix.lower() in (*TABLE_SUFFIXES, *LIST_SUFFIXES, *YAML_SUFFIXES)
     folder = None if is_label_file else _unpacked(path) if path.is_file() else Folder.scan(path)
-    if folder and is_repository(folder, options):
-        return _loaded(read_repository(folder, options), options)
+    if folder and _is_repository(folder, options):
+        return _loaded(_read_repository(folder, options), options)
     if options.dataset_config:
         warnings.warn("`dataset_config` is ignored: only Hub datasets and their copies have one.", stacklevel=2)
     if folder is None:
+        if path.suffix.lower() in YAML_SUFFIXES:
+            return read_yolo(path)
         return (read_list if path.suffix.lower() in LIST_SUFFIXES else read_table)(path, options).splits
-    if is_saved(folder):
+    names = {file.name for file in folder.files}
+    if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
         return _loaded(datasets.load_from_disk(str(folder.path)), options)
     return read_folder(folder, options)
+
+
+def _is_repository(folder: Folder, options: ReadOptions) -> bool:
+    """Whether it is a copy of a Hub dataset."""
+    files = [path for path in folder.all_files if path.suffix == ".parquet"]
+    loose = {split_in(path.stem) for path in files if path.parent == folder.path}
+    return (len(files) > len(loose) or bool(files and options.dataset_config)) and not folder.images
+
+
+def _read_repository(folder: Folder, options: ReadOptions) -> datasets.DatasetDict:
+    scratch, root = scratch_folder(), folder.path
+    # `datasets` would read such a path as a pattern, and the shards in a bin as data.
+    if glob.has_magic(str(root)) or any(inner.leftovers for inner in folder.tree()):
+        root = scratch / "dataset"
+        for path in folder.all_files:
+            link = root / path.relative_to(folder.path)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
+    try:
+        return datasets.load_dataset(str(root), options.dataset_config, cache_dir=str(scratch))
+    except (ValueError, datasets.exceptions.DatasetsError) as error:
+        raise ValueError(f"Cannot read the parquet files in {str(folder.path)!r}: {_with_hint(error)}") from error
+
+
+def _with_hint(error: Exception) -> str:
+    return f"{error} Choose with `--dataset_config`." if "config" in str(error).lower() else str(error)
 
 
 def _unpacked(archive: Path) -> Folder:

@@ -7,25 +7,26 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import datasets
 from datasets import Dataset
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from ..messages import from_cell
-from .columns import ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, plain
+from .archives import scratch_folder
+from .columns import ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, TAG_COLUMNS, plain
 from .documents import Records, read_json
-from .files import read_text, scratch_folder
-from .links import names_an_image
+from .files import names_an_image, read_text
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES, *WORKBOOK_SUFFIXES)
+BINARY_SUFFIXES = (".parquet", *WORKBOOK_SUFFIXES)
+TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, *BINARY_SUFFIXES)
 SEPARATORS = ",;\t|"
 #: How far down a header may stand.
 HEADER_ROWS = 50
-USUAL_COLUMNS = (*IMAGE_COLUMNS, *ID_COLUMNS, *LABEL_COLUMNS)
+USUAL_COLUMNS = (*IMAGE_COLUMNS, *ID_COLUMNS, *LABEL_COLUMNS, *TAG_COLUMNS)
 
 Grid = list[list[str]]
 
@@ -40,7 +41,7 @@ class Tables(NamedTuple):
 def read_tables(path: Path, usual: Sequence[str] = USUAL_COLUMNS) -> Tables:
     """The `usual` names of columns tell the header from a title."""
     suffix = path.suffix.lower()
-    text = "" if suffix in (".parquet", *WORKBOOK_SUFFIXES) else read_text(path)
+    text = "" if suffix in BINARY_SUFFIXES else read_text(path)
     try:
         if suffix == ".parquet":
             tables = Tables({path.stem: Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(scratch_folder()))})
@@ -91,7 +92,7 @@ def _from_grid(grid: Grid, usual: Sequence[str]) -> Dataset:
     if not numbered:
         raise ValueError("it is empty")
     start = _header_row([row for _, row in numbered[:HEADER_ROWS]], usual)
-    header, body = numbered[start][1], [(number, row) for number, row in numbered[start + 1 :]]
+    header, body = numbered[start][1], numbered[start + 1 :]
     lists_images = any(_names_an_image(row) for _, row in body)  # then a row without one is a note
     for number, row in body:
         if any(row[len(header) :]) and (_names_an_image(row) or not lists_images):
@@ -124,7 +125,7 @@ def _from_records(records: Records) -> Dataset:
     return Dataset.from_dict({str(name): _json_column([record.get(name) for record in records]) for name in names})
 
 
-def _json_column(cells: Sequence[Any]) -> list[Any]:
+def _json_column(cells: Sequence[object]) -> list[str] | list[list[str] | None]:
     if not any(isinstance(cell, list) for cell in cells):
         return [_text(cell) for cell in cells]
     # Among lists, a null is a row that is not labelled yet, and so no empty list.
@@ -132,7 +133,7 @@ def _json_column(cells: Sequence[Any]) -> list[Any]:
     return [cell if cell is None else [_text(item) for item in cell] for cell in lists]
 
 
-def _text(cell: Any) -> str:
+def _text(cell: object) -> str:
     if isinstance(cell, dict):  # as `datasets` writes an image
         return _text(cell["path"]) if "path" in cell else json.dumps(cell)
     if cell is None or cell != cell:  # NaN is how pandas leaves a number empty

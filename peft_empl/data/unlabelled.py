@@ -5,43 +5,42 @@ import warnings
 from collections.abc import Sequence, Set
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import datasets
 import torch
 
 from ..messages import counted
-from .columns import image_column_of, undecoded
+from .columns import MissingDataError, ReadOptions, image_column_of, undecoded
 from .decisions import read_decisions, without_dropped
 from .features import FeatureSet, ImageEncoder
 from .files import Folder
 from .images import ImageSource, UnreadableImageError, all_causes, each_image
 from .labelled import LabelledImages
-from .splits import ReadOptions, as_dataset, load_splits, training_split
+from .splits import Rows, as_dataset, load_splits, training_split
 
 
-def lacks_labels(rows: Any, options: ReadOptions) -> bool:
+def lacks_labels(rows: Rows, options: ReadOptions) -> bool:
     try:
         LabelledImages.of(rows, options)
-    except ValueError:
+    except MissingDataError:
         return options.label_column not in as_dataset(rows).column_names
     return False
 
 
-def images_of(rows: Any, options: ReadOptions) -> Sequence[ImageSource]:
-    rows = as_dataset(rows)
+def images_of(source: Rows, options: ReadOptions) -> Sequence[ImageSource]:
+    rows = as_dataset(source)
     column = image_column_of(rows, options.image_column)
     return without_dropped(undecoded(rows, column), read_decisions(rows))[0][column]
 
 
-def read_pool(source: Any) -> Sequence[ImageSource]:
+def read_pool(source: object) -> Sequence[ImageSource]:
     """From a folder, a `Dataset`, or any images."""
     if isinstance(source, str | os.PathLike) and not Path(source).expanduser().is_dir():
         raise FileNotFoundError(f"There is no folder {os.fspath(source)!r} of unlabelled images.")
     return images_of(source, ReadOptions()) if isinstance(source, datasets.Dataset) else list(each_image(source))
 
 
-def read_any_images(source: Any, options: ReadOptions) -> Sequence[ImageSource]:
+def read_any_images(source: str, options: ReadOptions) -> Sequence[ImageSource]:
     """The training images of a dataset, or those of a folder that holds only images."""
     if (path := Path(source).expanduser()).is_dir():
         folder = Folder.scan(path)

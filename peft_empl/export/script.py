@@ -44,6 +44,9 @@ SYSTEM_FOLDERS = {
     *("$recycle.bin", "recycler", "system volume information", "lost+found"),
 }
 
+#: The files that were read, and have further pages or frames.
+with_more_pages: list[str] = []
+
 
 def own_file(name: str) -> Path:
     return waiting if (waiting := HERE / PENDING / name).exists() else HERE / name
@@ -83,6 +86,8 @@ def read(path: str, config: dict[str, Any]) -> np.ndarray:
     image = Image.open(io.BytesIO(content := Path(path).read_bytes()))
     if max(image.size) > 1000 * min(image.size):
         raise ValueError("one side is over 1,000 times the other")
+    if image.format != "MPO" and getattr(image, "is_animated", False):  # a JPEG's further pictures are previews
+        with_more_pages.append(path)
     if INT8:
         size = config["crop_size"] if config.get("do_center_crop") else config["size"]
         image.draft(None, (DECODING_MARGIN * max(filter(None, size.values())),) * 2)
@@ -180,6 +185,9 @@ def main(paths: Sequence[str]) -> int:
         for (path, _), *row in zip(batch, *outputs, strict=True):
             by_view = [f"{view}={label_of(of_columns, *row)}" for view, of_columns in views.items()]
             print("\t".join(map(shown, [path, label_of(labels, *row), *by_view])), flush=True)
+    if with_more_pages:
+        which = f"files with several: {len(with_more_pages):,}, such as {min(with_more_pages)}"
+        print(shown(f"warning: read only the first page or frame of {which}"), file=sys.stderr)
     return int(failed)
 
 

@@ -266,11 +266,9 @@ def test_several_labels_an_image_however_they_are_written(cells, separator, clas
     assert (data.classes, data.labels.tolist()) == (classes, [[True, True], [False, True]])
 
 
-def test_one_flag_a_row_is_one_label_and_unsplit_tags_get_a_hint():
+def test_one_flag_a_row_is_one_label():
     data = LabelledImages.of([{"image": "a.png", "a": flag, "b": 1 - flag} for flag in (0, 1)])
     assert (data.classes, data.labels.tolist()) == (["a", "b"], [1, 0])
-    with pytest.warns(UserWarning, match="--label_separator ','"):
-        LabelledImages.of([{"image": "a.png", "label": label} for label in ("a", "b", "a,b")])
 
 
 def test_ids_without_a_suffix_in_an_image_folder(folder, tmp_path):

@@ -35,6 +35,8 @@ def test_a_dropped_row_is_not_tested_on_or_pooled(table, tmp_path):
     lines = ["cat/0.png,cat,train,", "owl/0.png,owl,train,", "cat/1.png,cat,test,dropped", "owl/1.png,owl,test,"]
     data = read_training_data(table(*lines, header="image,label,split,empl_review"), ReadOptions())
     assert list(data.test.images) == [str(tmp_path / "owl/1.png")]
+    assert data.train.dropped == {readable_id(tmp_path / "cat/1.png")}
+    assert read_training_rows(tmp_path / "t.csv", ReadOptions()).dropped == data.train.dropped
     assert list(read_pool(Dataset.from_dict({"image": ["a.png", "b.png"], "empl_review": ["dropped", None]}))) == [
         "b.png"
     ]
@@ -46,3 +48,9 @@ def test_a_dropped_row_is_not_tested_on_or_pooled(table, tmp_path):
 def test_a_word_that_is_no_decision_or_no_row_left_is_an_error(table, cell, error):
     with pytest.raises(ValueError, match=error):
         read_training_rows(table(f"cat/0.png,cat,{cell}"), ReadOptions())
+
+
+def test_a_mistake_in_the_test_split_stops_the_run(table):
+    path = table("cat/0.png,cat,train,", "owl/1.png,owl|cat,test,", header="image,label,split,empl_review")
+    with pytest.raises(ValueError, match="may be several tags"):
+        read_training_data(path, ReadOptions())

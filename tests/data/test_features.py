@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from PIL import Image
 from tiny import picture
 
 from peft_empl.backbones import backbone_of
-from peft_empl.data.features import ImageEncoder
-from peft_empl.data.images import UnreadableImageError
-from peft_empl.data.pace import Pace
+from peft_empl.data.features import ImageEncoder, _advise_int8, id_of
+from peft_empl.data.images import UnreadableImageError, content_key
 
 IMAGES = [picture("cat", seed) for seed in range(20)]
 
@@ -74,8 +74,10 @@ def test_an_interrupted_encoding_resumes(clip, tmp_path):
 @pytest.fixture
 def advice(clip, tmp_path, monkeypatch, recwarn):
     """How often int8 has been advised after this run, in which a batch through the tower takes 20 seconds."""
-    monkeypatch.setattr(Pace, "has_advised", False)
-    monkeypatch.setattr("peft_empl.data.features.time", SimpleNamespace(perf_counter=itertools.count(0, 20).__next__))
+    _advise_int8.cache_clear()
+    batches, real = [], ImageEncoder.encode_pixels
+    monkeypatch.setattr(ImageEncoder, "encode_pixels", lambda *given: batches.append(1) or real(*given))
+    monkeypatch.setattr("peft_empl.data.features.time", SimpleNamespace(perf_counter=lambda: 20 * len(batches)))
     for seed in range(160):
         picture("cat", seed).save(tmp_path / f"{seed}.png")
 
@@ -106,3 +108,28 @@ def test_runs_may_share_the_cache(clip):
         )
     for features in others:
         torch.testing.assert_close(features, first)
+
+
+def test_only_a_file_with_transparency_loses_its_earlier_entry(clip, tmp_path):
+    """Releases that laid everything on white kept each feature under the file's content key."""
+    icon, files = Image.new("RGBA", (16, 16)), [tmp_path / "icon.png", tmp_path / "photo.png"]
+    icon.paste("white", (4, 4, 12, 12))
+    icon.save(files[0])
+    IMAGES[0].save(files[1])
+    encoder = ImageEncoder(backbone_of(clip.model()), clip.processor.image_processor)
+    for file in files:
+        encoder.cache().put(content_key(file), torch.zeros(encoder.size))
+    encoded = encoder.encode_cached(files, progress=False)
+    assert encoded.features.any(1).tolist() == [True, False]
+    assert encoded.ids.tolist() == [id_of(content_key(file)) for file in files]
+
+
+def test_one_warning_counts_the_files_with_further_pages_even_from_the_cache(clip, tmp_path):
+    for name in ("a.tif", "b.gif", "c.webp", "d.png", "phone.mpo"):
+        IMAGES[0].save(tmp_path / name, save_all=True, append_images=[picture("owl")])
+    IMAGES[0].save(tmp_path / "single.tif")
+    encoder = ImageEncoder(backbone_of(clip.model()), clip.processor.image_processor)
+    for encoding in (encoder.encode_cached, encoder.encode_cached, lambda files: list(encoder.encode(files))):
+        with pytest.warns(UserWarning, match=r"first page or frame of 4 files.*a\.tif") as caught:
+            encoding(sorted(tmp_path.glob("*.*")))
+        assert len(caught) == 1

@@ -49,6 +49,35 @@ def test_transparency_shows_white(tmp_path):
     assert (reopened(Image.new("P", (2, 2), 0), tmp_path / "c.png", transparency=0) == 255).all()
 
 
+@pytest.mark.parametrize(
+    ("inks", "background"),
+    [
+        ([(255, 255, 255, 255)], 0),
+        ([(245, 245, 240, 255), (255, 255, 255, 60)], 0),
+        ([(255, 255, 255, 128)], 0),
+        ([(255, 255, 255, 255), (128, 128, 128, 128)], 0),  # an edge after a plain resize
+        ([(255, 255, 255, 255), (0, 0, 0, 255)], 255),  # an outline
+        ([(255, 255, 255, 255), (0, 0, 0, 90)], 255),  # a shadow
+        ([(255, 255, 0, 255)], 255),
+        ([(200, 200, 200, 255)], 255),
+        ([(0, 0, 0, 10)], 255),
+        ([(255, 255, 255, 0)], 255),
+    ],
+)
+@pytest.mark.parametrize("clear", [(0, 0, 0, 0), (255, 255, 255, 0)])
+def test_white_shapes_and_no_others_are_laid_on_black(tmp_path, inks, background, clear):
+    image = Image.fromarray(np.array([[clear, *inks]], np.uint8))
+    expected = [[(value * alpha + background * (255 - alpha)) / 255 for value in rgb] for *rgb, alpha in [clear, *inks]]
+    assert np.abs(reopened(image, tmp_path / "a.png")[0] - np.array(expected)).max() < 1
+
+
+def test_white_shapes_in_grey_and_in_a_palette(tmp_path):
+    grey = Image.fromarray(np.array([[(0, 0), (255, 255)]], np.uint8))
+    palette = Image.fromarray(np.array([[7, 255]], np.uint8)).convert("P")
+    assert reopened(grey, tmp_path / "a.png")[0, :, 0].tolist() == [0, 255]
+    assert reopened(palette, tmp_path / "a.gif", transparency=7)[0, :, 0].tolist() == [0, 255]
+
+
 def test_unreadable_files_are_named(tmp_path):
     picture("cat").save(tmp_path / "cut.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:200])

@@ -136,14 +136,35 @@ def test_label_files_that_differ_are_both_named():
     ("files", "message"),
     [
         ("c/cat/1.png c/cow/2.png o/owl/3.png", "'c/cat', 'c/cow'"),
-        ("cat/1.png owl/2.png no_label/3.png", "taken for classes.*'no_label'"),
-        ("images/1.png masks/2.png", "taken for classes.*'images'"),
+        ("cat/1.png owl/2.png unsorted/3.png", "taken for classes.*'unsorted'"),
+        ("2023/1.png 2024/2.png", "taken for classes.*'2023'"),
     ],
 )
 def test_doubtful_classes_get_a_warning(files, message):
     write(files)
     with pytest.warns(UserWarning, match=message):
         assert sorted(read()["train"].values()) == sorted(path.split("/")[0] for path in files.split())
+
+
+@pytest.mark.parametrize("name", ["no_label", "Unlabeled"])
+def test_a_folder_of_unlabelled_images_is_no_class(name):
+    write(f"cat/a.png owl/b.png {name}/c.png")
+    with pytest.warns(UserWarning, match=f"'{name}' .1 image. is no class"):
+        assert read() == {"train": PETS}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ("images/1.png masks/2.png", "'images'.*would be taken for a class"),
+        ("cat/train/1.png cat/test/2.png owl/train/3.png", "'cat' holds the splits"),
+        ("batch_1/1.png batch_1/labels.csv batch_2/2.png", "look like batches.*labels.csv"),
+    ],
+)
+def test_folders_that_would_give_wrong_classes_or_leak_are_refused(files, message):
+    write(files)
+    with pytest.raises(ValueError, match=message):
+        read()
 
 
 @pytest.mark.filterwarnings("error")
@@ -160,7 +181,6 @@ def test_batches_within_a_class_get_none():
         ("/srv/x/train/a.png,1\n/srv/x/train/b.png,2", "C:\\x\\val\\c d.png,2", "cat\nowl"),
         ("a 2\nb 1", "c d.png 1", "1 owl\n2 cat"),
         ("a.png cat\nb.png owl", "c d.png owl", "cat\nowl"),
-        ("a.png 1 0\nb.png 0 1", "c d.png 1", "cat\nowl"),
     ],
 )
 def test_list_files(train, val, names):
@@ -225,7 +245,8 @@ DETECTION = {
             "annotations/instances_train2017.json": coco(TAGGED),
             "annotations/instances_val2017.json": coco({"v": ["cat"]}),
         }
-        | {"annotations/captions_val2017.json": {"images": [{"file_name": "v.png"}], "annotations": [{"id": 1}]}},
+        | {"annotations/captions_val2017.json": {"images": [{"file_name": "v.png"}], "annotations": [{"id": 1}]}}
+        | {f"annotations/{kind}_train2017.json": coco({"a": ["owl"]}) for kind in ("person_keypoints", "panoptic")},
     ),
     "COCO by split": (
         "train valid",
@@ -240,20 +261,13 @@ DETECTION = {
     ),
     "LabelMe": (
         "train val",
-        {f"train/{stem}.json": shapes(*names) for stem, names in TAGGED.items()} | {"val/v.json": shapes("cat")},
+        {f"train/{stem}.json": shapes(*names, "__ignore__") for stem, names in TAGGED.items()}
+        | {"val/v.json": shapes("cat", "_background_")},
     ),
     "a row a box": (
         "train valid",
         {"train/_annotations.csv": BOXES + "a.png,9,cat,1,1,2,2\na.png,9,owl,1,1,2,2\nb.png,9,owl,1,1,2,2\nc.png"}
         | {"valid/_annotations.csv": BOXES + "v.png,9,cat,1,1,2,2\nv.png,9,cat,3,3,4,4"},
-    ),
-    "a line of boxes": (
-        "train valid",
-        {
-            "train/_annotations.txt": "a.png 1,1,2,2,0 1,1,2,2,1\nb.png 1,1,2,2,1\nc.png",
-            "train/_classes.txt": "cat\nowl",
-        }
-        | {"valid/_annotations.txt": "v.png 1,1,2,2,0", "valid/_classes.txt": "cat\nowl"},
     ),
 }
 
@@ -444,7 +458,7 @@ def test_broken_training_labels_never_leave_the_validation_split_to_train_on():
         read()
 
 
-@pytest.mark.parametrize("fields", ["cat\t3\t4", "cat 1 2 30 40", "3 7"])
+@pytest.mark.parametrize("fields", ["cat\t3\t4", "cat 1 2 30 40", "3 7", "1 0", "1,1,2,2,0"])
 def test_a_list_with_further_fields_is_refused(fields):
     write({"a.png": "", "b.png": "", "train.txt": f"a.png {fields}\nb.png {fields}"})
     with pytest.raises(ValueError, match=r"train.txt.*keep only"):
@@ -468,7 +482,66 @@ def test_yolos_settings_stand_for_their_folder():
     assert read("d/data.yaml") == {"train": {"a": ["no"]}}
 
 
-def test_a_broken_table_beside_class_folders_says_why_it_is_not_used():
-    write({"cat/a.png": "", "owl/b.png": "", "labels.csv": "path,label\ncat/a.png,owl,more"})
-    with pytest.warns(UserWarning, match=r"taken from the folders.*labels.csv.*Expected 2 fields"):
+LISTS = {"folds/0.txt": "../images/a.png\n/old/images/b.png\n", "folds/1.txt": "./images/v.png\n"}
+
+
+@pytest.mark.parametrize("source", ["d", "d/data.yaml"])
+@pytest.mark.parametrize(
+    ("settings", "train", "val"),
+    [
+        ("path: .\ntrain: folds/0.txt\nval: [folds/1.txt]", "images", "images"),
+        ("train: images\nval: folds/1.txt", "images", "images"),
+        ("path: pets\ntrain: one/images\nval: two/images", "pets/one/images", "pets/two/images"),
+        ("path: ../datasets/pets\ntrain: images/one\nval: images/two/", "images/one", "images/two"),
+        ("train: /content/images\nval: C:\\pets\\images\\two", "images", "images/two"),
+    ],
+)
+def test_yolos_settings_keep_the_validation_images_out(source, settings, train, val):
+    boxes = {f"{train}/a": CAT + OWL, f"{train}/b": OWL, f"{val}/v": CAT}
+    write({f"{stem}.png": "" for stem in boxes} | LISTS | {"data.yaml": f"{settings}\nnames: [cat, owl]"})
+    write({f"{stem.replace('images', 'labels')}.txt": text for stem, text in boxes.items()})
+    assert read(source) == {"train": {"a": ["cat", "owl"], "b": ["owl"]}, "validation": {"v": ["cat"]}}
+
+
+def test_each_of_several_yolo_settings_is_followed():
+    write({f"pets/images/{stem}.png": "" for stem in "abv"} | {f"pets/labels/{stem}.txt": CAT for stem in "abv"})
+    write({f"pets/{stem}.list": f"images/{stem}.png" for stem in "abv"})
+    for name, (train, val) in {"one": "av", "two": "va", "lost": "xy"}.items():
+        write({f"cfg/{name}.yaml": f"path: ../pets\ntrain: {train}.list\nval: {val}.list\nnames: [cat]"})
+    with pytest.warns(UserWarning, match="Passed over.*b.png"):
+        assert read("d/cfg/two.yaml") == {"train": {"v": ["cat"]}, "validation": {"a": ["cat"]}}
+    with pytest.raises(ValueError, match=r"several settings files.*one.yaml"):
+        read()
+    with pytest.raises(ValueError, match=r"Cannot find the training images.*lost.yaml"):
+        read("d/cfg/lost.yaml")
+
+
+def test_labelmes_flag_to_ignore_an_image_leaves_it_out():
+    write({"a.png": "", "b.png": "", "a.json": shapes("cat"), "b.json": shapes() | {"flags": {"__ignore__": True}}})
+    with pytest.warns(UserWarning, match="Left out 1 of 2"):
+        assert read() == {"train": {"a": ["cat"]}}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"path,label\ncat/a.png,owl,more", "cannot be used.*Expected 2 fields"),
+        ("path,label\ncat/a.png,owl".encode("utf-16"), "cannot be used.*not UTF-8"),
+        ("id,label\na,chouette effrayée".encode("cp1252"), "cannot be used.*not UTF-8"),
+        (b"path,label\n/old/cat/a.png,owl", "cannot be used.*--image_dir"),
+        (b"path,label\ncat/a.png,cat|owl", "two readings"),
+        (b"path,label\ncat/a.png,{'choices': 1}", "as Python prints it"),
+    ],
+)
+def test_a_label_file_beside_class_folders_is_never_passed_over(content, message):
+    write("cat/a.png owl/b.png")
+    Path("d/new.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read()
+
+
+@pytest.mark.parametrize("text", ["label,text\ncat,tabby", "id,name\n0,cat", "image,label,score\npile/x.png,cat,0.9"])
+def test_a_table_about_classes_or_other_images_is_a_stray_one(text):
+    write({"cat/a.png": "", "owl/b.png": "", "labels.csv": text})
+    with pytest.warns(UserWarning, match="Passed over 1 file.*labels.csv"):
         assert read() == {"train": PETS}

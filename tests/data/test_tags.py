@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from datasets import ClassLabel, Dataset
 
+from peft_empl.data.answers import joined_tags
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.sources import describe, read_training_data
 from peft_empl.data.splits import ReadOptions
@@ -78,3 +80,39 @@ def test_a_test_split_has_tags_if_the_training_split_has():
         ["a"],
         [],
     ]
+
+
+@pytest.mark.parametrize(
+    "cells", [["a|b", "c"], ["a; b", "c"], ["a", "b", "a,b"], ["a", "b", "a/b"], ["a", "b", "a+b"]]
+)
+def test_tags_are_never_trained_as_one_class_unless_asked(cells):
+    with pytest.raises(ValueError, match=r"may be several tags.*--label_separator"):
+        read(cells)
+    assert labels(read(cells, label_separator="")) == cells
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_that_only_look_like_tags_stay_whole():
+    names = ["tench, Tinca tinca", "AC/DC", "C++", "hot dog", "dog"]
+    assert labels(read(names)) == names
+    assert labels(read([{"image": "AC%7CDC/1.png", "label": "AC|DC"}])) == ["AC|DC"]
+    assert labels(read([{"label": "AC|DC", "score": "0.9"}])) == ["AC|DC"]
+
+
+def test_words_that_may_be_tags_get_a_warning():
+    with pytest.warns(UserWarning, match="'orange juice'.*--label_separator ' '"):
+        read(["orange", "juice", "orange juice"])
+
+
+@pytest.mark.parametrize("tags", [["cat", "owl"], ["AC|DC", "é"], ["|"], ['["a"', '"b"]'], []])
+def test_the_tags_of_an_answer_read_back(tags):
+    answers = [{"label": "cat", "score": "0.9", "labels": joined_tags(row)} for row in (tags, ["cat"])]
+    assert sorted(labels(read(answers))[0]) == sorted(tags)
+    assert joined_tags(["cat", "owl"]) == "cat|owl"
+
+
+def test_the_column_tags_is_found_unless_another_holds_classes():
+    assert labels(read([{"Remarks": "ok", "Tags": "a|b"}], label_separator="|")) == [["a", "b"]]
+    assert labels(read([{"tags": "a|b", "class": "c"}])) == ["c"]
+    rows = Dataset.from_list(records([{"tags": "a|b", "breed": 0}])).cast_column("breed", ClassLabel(names=["pug"]))
+    assert labels(LabelledImages.of(rows)) == ["pug"]

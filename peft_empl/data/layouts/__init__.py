@@ -9,19 +9,17 @@
 A layout of label files is a function that gives a `Reading` for each file that it applies to.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 
-from ..files import Folder
-from ..links import to_stored
-from ..options import ReadOptions
-from . import batches, boxes, lists, tables
+from ..columns import ReadOptions
+from ..files import Folder, to_stored
+from . import boxes, lists, tables
 from .folders import class_folders, only_stores, read_classes, refuse_unread_labels, split_folders, wrapped
 from .reading import Reading, Splits, files_of
 from .weighing import of_named_splits, of_other_files
-
-LAYOUTS = (tables.readings, lists.readings, boxes.readings, batches.readings)
 
 
 def read_folder(folder: Folder, options: ReadOptions) -> Splits:
@@ -40,7 +38,8 @@ def read_folder(folder: Folder, options: ReadOptions) -> Splits:
 def _read(folder: Folder, options: ReadOptions, split: str | None, taken: set[Path]) -> Reading:
     """`split` is the split that the folder is, if any. Label files above it have `taken` some images."""
     own = split or "train"
-    found = [reading for layout in LAYOUTS for reading in layout(folder, options, split)]
+    layouts = (tables.readings, lists.readings, boxes.readings, _batches)
+    found = [reading for layout in layouts for reading in layout(folder, options, split)]
     whole = of_named_splits(found, folder, options)
     if own not in whole.splits:
         other = of_other_files(found, folder, options)
@@ -61,6 +60,27 @@ def _read(folder: Folder, options: ReadOptions, split: str | None, taken: set[Pa
         if split and split not in whole.splits and folder.images:
             whole.splits[split] = Dataset.from_dict({"image": list(map(to_stored, folder.images))})
     return whole
+
+
+def _batches(folder: Folder, options: ReadOptions, split: str | None) -> Iterator[Reading]:
+    """Folders that each bring one table or list, as batches that were labelled one by one do."""
+    if split_folders(folder) or len(batches := class_folders(folder)) < 2:
+        return
+    files: list[Path] = []
+    parts: dict[str, list[Dataset]] = {}
+    for batch in batches:
+        try:
+            found = [*tables.readings(batch, options, split), *lists.readings(batch, options, split)]
+        except (ValueError, FileNotFoundError):  # the folder may be a class after all
+            return
+        if len(usable := [reading for reading in found if not reading.error]) != 1:
+            return
+        files += usable[0].files
+        for name, rows in usable[0].splits.items():
+            parts.setdefault(name, []).append(rows)
+    features = [rows.features for of_split in parts.values() for rows in of_split]
+    if all(one == features[0] for one in features):
+        yield Reading({name: concatenate_datasets(of_split) for name, of_split in parts.items()}, files)
 
 
 def _add(whole: Reading, part: Reading, taken: set[Path], options: ReadOptions) -> None:

@@ -4,18 +4,15 @@ import re
 import warnings
 from collections.abc import Set
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 
 from ...messages import counted, some
 from ..answers import NONE_OF_THESE, NOT_LABELLED, UNSURE, unescaped
-from ..columns import plain
-from ..files import Folder
-from ..links import to_stored
-from ..options import ReadOptions
-from ..split_names import SPLIT_NAMES, by_split, split_in, words_in
+from ..columns import ReadOptions, plain
+from ..files import Folder, to_stored
 from ..tables import TABLE_SUFFIXES
+from ..words import SPLIT_NAMES, by_split, split_in, words_in
 
 #: Folders by these names hold a dataset's files, and are not a class of it.
 CONTAINERS = ("images", "imgs", "data", "dataset", "jpegimages")
@@ -32,7 +29,7 @@ BATCH = re.compile(
     re.IGNORECASE,
 )
 #: Where labelling tools and people put the images that have no label.
-UNLABELLED_FOLDERS = ("nolabel", "nolabels", "unlabelled", "unlabeled", "untagged", "unsorted", "unannotated")
+UNLABELLED_FOLDERS = ("nolabel", "nolabels", "unlabelled", "unlabeled", "untagged", "unannotated")
 LIST_NAME = re.compile(r".*(annotation|label|list|train|val|test).*\.txt", re.IGNORECASE)
 ANNOTATION_SUFFIXES = (*TABLE_SUFFIXES, ".txt", ".xml", ".yaml", ".yml", ".mat")
 
@@ -81,34 +78,38 @@ def read_classes(folder: Folder, options: ReadOptions, taken: Set[Path]) -> Data
     if len(classes) < (2 if taken else 1):
         return None
     _check_names(folder, classes)
-    _warn_of_deeper_classes(classes)
+    _check_subfolders(classes)
     labels = {inner: _label_of(inner, options.as_tags) for inner in classes}
     pairs = [(image, labels[inner]) for inner in classes for image in inner.images if image not in taken]
     return Dataset.from_dict({"image": [to_stored(image) for image, _ in pairs], "label": [one for _, one in pairs]})
 
 
-def _label_of(folder: Folder, as_tags: bool) -> Any:
+def _label_of(folder: Folder, as_tags: bool) -> str | list[str] | None:
     if to_stored(Path(folder.name)) != folder.name:
         raise ValueError(f"The name of the class folder {str(folder.path)!r} is not UTF-8; rename it.")
     if folder.name == NONE_OF_THESE and as_tags:
         return []
-    if folder.name in (UNSURE, NONE_OF_THESE):
-        warnings.warn(
-            f"The folder {folder.name!r} ({counted(len(folder.images), 'image')}) is no class: `--sort_into` puts "
-            f"doubtful images there. If it is one of yours, name it {folder.name.capitalize()!r}.",
-            stacklevel=2,
-        )
+    if folder.name in (UNSURE, NONE_OF_THESE) or plain(folder.name) in UNLABELLED_FOLDERS:
+        size = counted(len(folder.images), "image")
+        warnings.warn(f"The folder {folder.name!r} ({size}) is no class; rename it if it is one.", stacklevel=2)
         return None if as_tags else NOT_LABELLED
     return [unescaped(folder.name)] if as_tags else unescaped(folder.name)
 
 
 def _check_names(folder: Folder, classes: list[Folder]) -> None:
     names = [inner.name for inner in classes]
-    if all(map(only_stores, names)):
-        doubtful = names
-    else:
-        doubtful = [name for name in names if plain(name) in (*CONTAINERS, *UNLABELLED_FOLDERS)]
-    if doubtful:
+    all_store = all(map(only_stores, names))
+    if all_store and (tables := [path for inner in classes for path in _tables_in(inner)]):
+        raise ValueError(
+            f"The folders {some(names, 3)} look like batches, but label files such as {str(tables[0])!r} do not join. "
+            "Each batch needs one, with the same columns; pass one as the dataset to see how it reads."
+        )
+    if containers := [name for name in names if plain(name) in CONTAINERS]:
+        raise ValueError(
+            f"The folder {containers[0]!r} in {str(folder.path)!r} would be taken for a class. Pass the folder that "
+            "holds the classes, or rename it if it is one."
+        )
+    if doubtful := [name for name in names if all_store or plain(name) == "unsorted"]:
         warnings.warn(
             f"These folders in {str(folder.path)!r} are taken for classes, which they may not be: {some(doubtful)}.",
             stacklevel=2,
@@ -128,8 +129,15 @@ def refuse_unread_labels(folder: Folder, has_classes: bool) -> None:
         raise ValueError(f"The folders {some(sorted(names))} in {str(folder.path)!r} look like splits.{hint}")
 
 
-def _warn_of_deeper_classes(classes: list[Folder]) -> None:
+def _check_subfolders(classes: list[Folder]) -> None:
     """Subfolders look like the real classes where every class has its images in them, and they are not batches."""
+    for one in classes:
+        splits = [inner.name for inner in class_folders(one) if split_in(inner.name) and only_stores(inner.name)]
+        if len(splits) > 1 and "train" in map(split_in, splits):
+            raise ValueError(
+                f"The class {one.name!r} holds the splits {some(splits)}, and all would be trained on. Put the classes "
+                f"inside the splits, as in `train/{one.name}`."
+            )
     if not all(sum(len(inner.images) for inner in one.subfolders) > len(one.images) / 2 for one in classes):
         return
     merged = [
@@ -137,12 +145,11 @@ def _warn_of_deeper_classes(classes: list[Folder]) -> None:
         for one in classes
         if len(inside := class_folders(one)) > 1
         for inner in inside
-        if split_in(inner.name) or (words_in(inner.name) and not only_stores(inner.name))
+        if words_in(inner.name) and not only_stores(inner.name)
     ]
     if merged:
         warnings.warn(
-            f"Subfolders count as the class above them: {some(merged)}. If they are the classes or the splits, "
-            "move them up, or list the images in a table.",
+            f"Subfolders count as the class above them: {some(merged)}. If they are the classes, move them up.",
             stacklevel=2,
         )
 

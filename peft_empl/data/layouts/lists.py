@@ -1,29 +1,32 @@
 """List files: a line for each image, with its path and then its label. A list of bare paths only names a split."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from datasets import Dataset
 
-from ..files import IMAGE_SUFFIXES, Folder, read_text
-from ..links import path_in
-from ..options import ReadOptions
+from ...messages import counted, some
+from ..answers import NOT_LABELLED
+from ..columns import ReadOptions
+from ..files import IMAGE_SUFFIXES, Folder, names_an_image, path_in, read_text
 from ..paths import Finder, Search, with_files
-from ..split_names import SPLIT_NAMES, split_in, words_in
-from .dividing import by_folder, divided
+from ..words import SPLIT_NAMES, split_in, words_in
 from .folders import only_stores
-from .numbering import names_of
-from .reading import LABEL_FOLDERS, Rank, Reading, files_of, finder_for, label_files
+from .reading import LABEL_FOLDERS, Rank, Reading, by_folder, divided, files_of, finder_for, label_files
 
 LIST_SUFFIXES = (".txt", ".list")
 LINE = re.compile(rf""""?(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))"?(?:[\s,;]+(.*))?""", re.IGNORECASE)
 #: In a list that is named after a split, the suffix may be missing.
 LINE_WITH_ID = re.compile(r"(\S+)(?:\s+(-?\d+))?")
-NUMBERS = re.compile(r"-?\d+([\s,]+\d+)*")
-#: A box as Keras' YOLO lists have it: four edges and a class.
-BOX = re.compile(r"(?:[\d.]+,){4}(\d+)")
+#: Files with a line for each numbered class.
+NAME_FILES = re.compile(
+    r"_?(classes|class_?names|class_?list|labels|label_?names|names|categories|synsets|synset_words)\.txt"
+    r"|.*\.names|_darknet\.labels",
+    re.IGNORECASE,
+)
 
 Lines = list[tuple[str, str]]
 
@@ -61,25 +64,65 @@ def divided_by_lists(reading: Reading, folder: Folder, options: ReadOptions) -> 
     if list(reading.splits) != ["train"]:
         return reading
     of_voc = [path for inner in folder.tree() if inner.name == "Main" for path in inner.files]
-    lists = {
-        path: [image for image, _ in lines]
+    lists = [
+        path
         for path in (*label_files(folder, LIST_SUFFIXES), *of_voc)
         if split_in(path.stem) and set(words_in(path.stem)) <= {*SPLIT_NAMES, "list", "images", "files", "split"}
         if (lines := _lines_of(path)) and not any(label for _, label in lines)
-    }
+    ]
     if not lists:
         return reading
     rows = reading.splits["train"]
     files = files_of(rows, options)
     finder = Finder(folder.path, Search.TAILS, [path for path in files if path.is_relative_to(folder.path)])
     splits: dict[Path, str] = {}
-    for path, images in sorted(lists.items(), key=lambda entry: split_in(entry[0].stem) != "train"):
+    for path in sorted(lists, key=lambda path: split_in(path.stem) != "train"):
         split = str(split_in(path.stem))
-        splits |= {image: split for image in finder.find_all(images, split) if image and image not in splits}
+        splits = dict.fromkeys(listed_images(path, finder, split), split) | splits
     if not splits:
         return reading
     rest = None if "train" in splits.values() else "train"
     return Reading(divided(rows, [splits.get(path, rest) for path in files]), [*reading.files, *lists], reading.rank)
+
+
+def listed_images(path: Path, finder: Finder, split: str) -> list[Path]:
+    """The files of a list of bare paths, which may also count from the list's own folder."""
+    cells = [image for image, _ in _lines_of(path)]
+    cells = [os.path.normpath(path.parent / cell) if os.path.isfile(path.parent / cell) else cell for cell in cells]
+    found = finder.find_all(cells, split)
+    if missing := [cell for cell, file in zip(cells, found, strict=True) if not file]:
+        warnings.warn(f"Cannot find {counted(len(missing), 'image')} of {str(path)!r}: {some(missing)}.", stacklevel=2)
+    return list(filter(None, found))
+
+
+def names_of(numbers: Collection[int], files: Iterable[Path]) -> tuple[dict[int, str], list[Path]]:
+    """Each number's name, and the `classes.txt` or its like that has the names. Without one, a number is its name."""
+    for path in sorted(files, key=lambda path: len(path.parts)):
+        if not (numbers and NAME_FILES.fullmatch(path.name)):
+            continue
+        lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+        if lines and not any(names_an_image(word) for line in lines for word in re.split(r"[\s,;]", line)):
+            # They count from 0, unless only a count from 1 fits.
+            first = int(min(numbers) > 0 and max(numbers) == len(lines))
+            return checked_names(_numbered(lines) or dict(enumerate(lines, first)), numbers, path), [path]
+    return {number: str(number) for number in numbers}, []
+
+
+def checked_names(names: dict[int, str], numbers: Collection[int], path: Path) -> dict[int, str]:
+    if unnamed := set(numbers) - names.keys():
+        raise ValueError(f"The labels have a class {min(unnamed)}, and {str(path)!r} has no name for it.")
+    return names
+
+
+def _numbered(lines: list[str]) -> dict[int, str] | None:
+    """Lines that give their own numbers, as `1 cat` or `cat 1`. A run from 0 or 1 tells them from `10 euros`."""
+    for pattern in (r"(?P<number>\d+)[\s:,]+(?P<name>.+)", r"(?P<name>.+?)[\s:,]+(?P<number>\d+)"):
+        matches = filter(None, (re.fullmatch(pattern, line) for line in lines))
+        names = {int(match["number"]): match["name"] for match in matches}
+        is_run = sorted(names) in (list(range(len(lines))), list(range(1, len(lines) + 1)))
+        if is_run and len(set(names.values())) == len(lines):
+            return names
+    return None
 
 
 def _lines_of(path: Path) -> Lines:
@@ -95,30 +138,17 @@ def _lines_of(path: Path) -> Lines:
     return [(match[1], match[2] or "") for match in matches if match]
 
 
-def _numbers_in(lines: Lines) -> list[list[int]] | None:
-    """Each line's class numbers, or None if the labels are text."""
-    labels = [label for _, label in lines]
-    if all(BOX.fullmatch(box) for label in labels for box in label.split()):
-        return [[int(number) for number in BOX.findall(label)] for label in labels]
-    if not all(NUMBERS.fullmatch(label) for label in labels if label not in ("", "?")):
-        return None
-    rows = [[int(number) for number in re.findall(r"-?\d+", label) if int(number) >= 0] for label in labels]
-    if _are_columns(rows) and all(number <= 1 for row in rows for number in row):  # a 0 or a 1 for each class
-        return [[place for place, flag in enumerate(row) if flag] for row in rows]
-    return rows
-
-
-def _are_columns(rows: Sequence[Sequence[object]]) -> bool:
-    return len(rows) > 1 and len(set(map(len, rows))) == 1 and len(rows[0]) > 1
+def _are_numbered(lines: Lines) -> bool:
+    return all(re.fullmatch(r"-?\d+|\??", label) for _, label in lines)
 
 
 def _names(lists: Iterable[Lines], beside: Sequence[Path]) -> tuple[dict[int, str], list[Path]]:
     """For the numbers of all lists at once. With no file of names, a folder for each number names it."""
     pairs = {
-        (number, PurePosixPath(path_in(image)).parent.name)
-        for lines in lists
-        for (image, _), row in zip(lines, _numbers_in(lines) or [], strict=False)
-        for number in row
+        (int(label), PurePosixPath(path_in(image)).parent.name)
+        for lines in filter(_are_numbered, lists)
+        for image, label in lines
+        if label.isdecimal()
     }
     names, files = names_of({number for number, _ in pairs}, beside)
     pairs = {(number, folder) for number, folder in pairs if folder and not only_stores(folder)}
@@ -135,24 +165,14 @@ def _reading(
     options: ReadOptions,
     split: str | None,
 ) -> Reading:
-    images, texts = [image for image, _ in lines], [text for _, text in lines]
-    labels: list[Any] = list(texts)
+    images, labels = [image for image, _ in lines], [label for _, label in lines]
+    for label in labels:
+        if "\t" in label or len(re.findall(r"(?<![^\s,])[\d.]+(?![^\s,])", label)) > 1:
+            raise ValueError(f"{str(path)!r} has several fields after a path, such as {label!r}; keep only the label.")
     name_files: list[Path] = []
-    if by_line := _numbers_in(lines):
-        has_boxes = any(map(BOX.match, texts))
-        written = [re.findall(r"\d+", text) for text in texts]
-        if not has_boxes and _are_columns(written) and any(int(word) > 1 for row in written for word in row):
-            raise ValueError(f"Each line of {str(path)!r} has {len(written[0])} numbers; keep only the class's.")
+    if _are_numbered(lines):
         names, name_files = _names(all_lists, beside)
-        tags = [[names[number] for number in row] for row in by_line]
-        if has_boxes or any(len(row) > 1 for row in by_line):
-            labels = [None if text in ("?", "-1") else row for text, row in zip(texts, tags, strict=True)]
-        else:
-            labels = [row[0] if row else "?" for row in tags]
-    elif several := [
-        text for text in texts if "\t" in text or len(re.findall(r"(?<![^\s,])[\d.]+(?![^\s,])", text)) > 1
-    ]:
-        raise ValueError(f"{str(path)!r} has several fields after a path, such as {several[0]!r}; keep only the label.")
+        labels = [names[int(label)] if label.isdecimal() else NOT_LABELLED for label in labels]
     split = split_in(path.stem) or split
     rows = with_files(Dataset.from_dict({"image": images, "label": labels}), "image", finder, split or "train")
     splits = {split: rows} if split else by_folder(rows, files_of(rows, options), finder.root)

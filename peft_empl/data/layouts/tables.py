@@ -1,6 +1,7 @@
 """A table that lists the images: CSV, a workbook, parquet or JSON."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,16 +9,16 @@ from datasets import Dataset
 
 from ...messages import some
 from ..answers import holds_answers
-from ..columns import image_column_of, label_columns_of, plain
+from ..columns import ReadOptions, image_column_of, label_columns_of, plain
 from ..files import Folder
-from ..options import ReadOptions
 from ..paths import Search, with_files
-from ..split_names import by_split, split_in
 from ..tables import TABLE_SUFFIXES, read_tables
-from .dividing import by_column, by_folder
-from .reading import LABEL_FOLDERS, Rank, Reading, files_of, finder_for, label_files, must_be_read
+from ..words import by_split, split_in
+from .reading import LABEL_FOLDERS, Rank, Reading, by_column, by_folder, files_of, finder_for, label_files, must_be_read
 
 BOX_COLUMNS = ({"xmin", "ymin", "xmax", "ymax"}, {"x1", "y1", "x2", "y2"}, {"x", "y", "w", "h"}, {"bbox"}, {"bboxx"})
+#: COCO's download has these annotations of the same images beside `instances_train2017.json` and its like.
+BESIDE_INSTANCES = re.compile(r"^(captions|person_keypoints|stuff|panoptic)(?=_.*\.json$)")
 
 
 def readings(folder: Folder, options: ReadOptions, split: str | None) -> Iterator[Reading]:
@@ -26,6 +27,8 @@ def readings(folder: Folder, options: ReadOptions, split: str | None) -> Iterato
     for path in tables:
         if path.stem in image_names and not must_be_read(path):
             continue  # it is about one image
+        if BESIDE_INSTANCES.match(path.name) and path.with_name(BESIDE_INSTANCES.sub("instances", path.name)) in tables:
+            continue
         try:
             yield read_table(path, options, folder, split)
         except (ValueError, FileNotFoundError) as error:
@@ -72,9 +75,7 @@ def _from_where_it_was_written(rows: Dataset, column: str, table: Path) -> Datas
 def _a_row_an_image(rows: Dataset, column: str, options: ReadOptions) -> Dataset:
     """In a table with a row for each box, an image's tags are the labels of its boxes."""
     names = set(map(plain, rows.column_names))
-    if not any(box <= names for box in BOX_COLUMNS) or not files_of(rows, options):
-        return rows
-    if len(set(rows[column])) == len(rows):
+    if not any(box <= names for box in BOX_COLUMNS) or len(set(files_of(rows, options))) in (0, len(rows)):
         return rows
     label_column = label_columns_of(rows, options.label_column, column)[0]
     tags: dict[str, list[str]] = {}

@@ -1,16 +1,18 @@
 """Which reading holds where a folder has several. Where two remain, the run stops and names both."""
 
+import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ...messages import some
-from ..columns import holds_categories, image_column_of
+from ..columns import MissingDataError, ReadOptions, holds_categories, image_column_of
 from ..files import Folder
 from ..labels import read_labels, same_label
-from ..options import ReadOptions
-from ..split_names import SPLIT_NAMES, by_split
-from ..words import read_as_words
+from ..tables import BINARY_SUFFIXES, read_tables
+from ..words import SPLIT_NAMES, by_split, read_as_words
 from .folders import class_folders, classes_by_folder, only_stores, split_folders
 from .reading import Rank, Reading, files_of
 
@@ -49,17 +51,30 @@ def of_other_files(readings: Sequence[Reading], folder: Folder, options: ReadOpt
         usable = [reading for reading in usable if _outranks_folders(reading, classes, folder, options)]
     if usable:
         return _the_one([reading for reading in usable if _labellings(reading, options)] or usable, options)
-    errors = [reading.error for reading in others if reading.error]
-    if not errors:
-        return Reading()
-    if not has_classes or all(map(only_stores, names)):
-        return Reading(error=errors[0])
-    # Beside folders that are classes, it is a stray file; all the more if it names none of their images.
-    for error in (error for error in errors if not isinstance(error, FileNotFoundError)):
-        warnings.warn(
-            f"The classes are taken from the folders, and a file beside them is not used. {error}", stacklevel=2
-        )
+    failed = [reading for reading in others if reading.error]
+    if failed and (not has_classes or all(map(only_stores, names))):
+        return Reading(error=failed[0].error)
+    for reading in failed:
+        if _names_images_of(reading, folder):  # any other is a stray file
+            raise ValueError(
+                f"{str(reading.files[0])!r} may label the images beside it, but cannot be used. Mend it, or move it "
+                f"out to take the classes from the folders. {reading.error}"
+            )
     return Reading()
+
+
+def _names_images_of(reading: Reading, folder: Folder) -> bool:
+    """Whether a file that failed is about an image of the folder, or its name or its error says so."""
+    path = reading.files[0]
+    if path.suffix.lower() in BINARY_SUFFIXES:
+        text = str([rows.to_dict() for rows in read_tables(path).sheets.values()])
+    else:
+        text = path.read_bytes().replace(b"\0", b"").decode(errors="replace")  # it may be UTF-16
+    words = set(re.findall(r"[\w.-]+", f"{path.stem} {text} {reading.error}".casefold()))
+    # The last word of a name stands for it. A number or a class's name alone may be a row of a table of classes.
+    names = {name for image in folder.images for name in (image.name, image.stem) if name != image.parent.name}
+    last_words = (re.split(r"[^\w.-]", name.casefold())[-1] for name in names)
+    return any(word in words for word in last_words if re.search(r"[^\W\d]", word))
 
 
 def _outranks_folders(reading: Reading, classes: dict[Path, str], folder: Folder, options: ReadOptions) -> bool:
@@ -130,23 +145,25 @@ def _labellings(reading: Reading, options: ReadOptions) -> list[Labels]:
     if labels := _labels(reading, options):
         return [labels]
     image_column = image_column_of(first, options.image_column)
-    columns = [name for name in first.column_names if name != image_column and holds_categories(first, name)]
-    by_column = (_labels(reading, ReadOptions(name, options.image_column)) for name in columns)
-    return list(filter(None, by_column))
+    labellings = []
+    for name in first.column_names:
+        if name != image_column and holds_categories(first, name):
+            with suppress(ValueError):
+                labellings.append(_labels(reading, replace(options, label_column=name)))
+    return list(filter(None, labellings))
 
 
 def _labels(reading: Reading, options: ReadOptions) -> Labels:
+    # Warnings, and the question whether a cell holds tags, come again if this reading is chosen.
+    options = replace(options, label_separator=options.label_separator or "")
     found: Labels = {}
     for rows in reading.splits.values():
-        try:
-            with warnings.catch_warnings(action="ignore"):  # they come again if this reading is chosen
-                labels = read_labels(rows, image_column_of(rows, options.image_column), options)
-        except ValueError:
-            continue
-        spellings = list(map(_spelling, labels.classes))
-        for file, indices in zip(files_of(rows, options), labels.by_row, strict=False):
-            if indices is not None:
-                found[file] = frozenset(spellings[index] for index in indices)
+        with suppress(MissingDataError), warnings.catch_warnings(action="ignore"):
+            labels = read_labels(rows, image_column_of(rows, options.image_column), options)
+            spellings = {name: _spelling(name) for name in labels.classes}
+            for file, names in zip(files_of(rows, options), labels.named, strict=False):
+                if names is not None:
+                    found[file] = frozenset(spellings[name] for name in names)
     return found
 
 
