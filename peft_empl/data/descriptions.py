@@ -53,7 +53,7 @@ def _pairs_in(path: Path) -> list[tuple[object, object]]:
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise ValueError(f"{str(path)!r} is not a table of descriptions: expected {', '.join(TABLE_SUFFIXES)}.")
     pairs, found = [], []
-    for rows in read_tables(path, COLUMNS).sheets.values():
+    for rows in read_tables(path, COLUMNS)[0].values():
         found += rows.column_names
         names = [name for column in COLUMNS for name in rows.column_names if plain(name) == column]
         if tuple(map(plain, names)) == COLUMNS:

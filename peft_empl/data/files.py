@@ -90,6 +90,11 @@ class Folder:
         """At any depth."""
         return [path for path in self.all_files if is_image_name(path.name)]
 
+    @cached_property
+    def image_names(self) -> set[str]:
+        """With and without their suffixes."""
+        return {name for image in self.images for name in (image.name, image.stem)}
+
     def warn_of_unused(self, used: Iterable[Path]) -> None:
         """Name what was not read, in each subfolder that has any. A hidden or an empty folder counts as a file."""
         read = set(map(os.path.abspath, used))

@@ -7,7 +7,6 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import datasets
 from datasets import Dataset
@@ -31,32 +30,28 @@ USUAL_COLUMNS = (*IMAGE_COLUMNS, *ID_COLUMNS, *LABEL_COLUMNS, *TAG_COLUMNS)
 Grid = list[list[str]]
 
 
-class Tables(NamedTuple):
-    #: The file's table under its own name, or each of a workbook's sheets under the sheet's.
-    sheets: dict[str, Dataset]
-    #: Whether it is a tool's export, whose paths leave out the images' folder.
-    is_export: bool = False
+def read_tables(path: Path, usual: Sequence[str] = USUAL_COLUMNS) -> tuple[dict[str, Dataset], bool]:
+    """The table or each of a workbook's sheets, and whether it is an export, whose paths leave out their folder.
 
-
-def read_tables(path: Path, usual: Sequence[str] = USUAL_COLUMNS) -> Tables:
-    """The `usual` names of columns tell the header from a title."""
-    suffix = path.suffix.lower()
+    The `usual` names of columns tell the header from a title.
+    """
+    suffix, is_export = path.suffix.lower(), False
     text = "" if suffix in BINARY_SUFFIXES else read_text(path)
     try:
         if suffix == ".parquet":
-            tables = Tables({path.stem: Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(scratch_folder()))})
+            sheets = {path.stem: Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(scratch_folder()))}
         elif suffix in WORKBOOK_SUFFIXES:
-            tables = Tables(_read_workbook(path, usual))
+            sheets = _read_workbook(path, usual)
         elif suffix in JSON_SUFFIXES:
             records, is_export = read_json(text)
-            tables = Tables({path.stem: _from_records(records)}, is_export)
+            sheets = {path.stem: _from_records(records)}
         else:
-            tables = Tables({path.stem: _from_grid(_split_cells(text, usual), usual)})
+            sheets = {path.stem: _from_grid(_split_cells(text, usual), usual)}
     except (ValueError, RecursionError, csv.Error, CalamineError, datasets.exceptions.DatasetsError) as error:
         raise ValueError(f"Cannot read the table {str(path)!r}: {error}") from error
-    if not any(map(len, tables.sheets.values())):
+    if not any(map(len, sheets.values())):
         raise ValueError(f"The table {str(path)!r} has no rows.")
-    return tables
+    return sheets, is_export
 
 
 def _read_workbook(path: Path, usual: Sequence[str]) -> dict[str, Dataset]:

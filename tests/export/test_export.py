@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 
@@ -96,6 +97,20 @@ def test_the_script_reads_an_image_as_we_do(base, tmp_path, size):
     expected = processor(open_image(tmp_path / "a.png"), return_tensors="np")["pixel_values"][0]
     found = script.read(tmp_path / "a.png", json.loads(processor.to_json_string()))
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_the_script_lays_white_on_black_and_tells_of_further_pages(trained, export, tmp_path):
+    folder, icon = export(trained), Image.new("RGBA", (16, 16))
+    icon.paste("white", (4, 4, 12, 12))
+    icon.save(tmp_path / "icon.png")
+    config = json.loads((folder / "preprocessor_config.json").read_text())
+    found = runpy.run_path(folder / "predict.py")["read"](tmp_path / "icon.png", config)
+    np.testing.assert_array_equal(found, script.preprocess(icon.convert("RGB"), config))
+
+    IMAGES[0].save(tmp_path / "pages.tif", save_all=True, append_images=IMAGES[1:2])
+    done = run_script(folder, tmp_path / "icon.png", tmp_path / "pages.tif")
+    assert done.returncode == 0
+    assert f"first page or frame of files with several: 1, such as {tmp_path / 'pages.tif'}" in done.stderr
 
 
 def test_in_int8_the_script_decodes_a_large_jpeg_as_we_do(clip, tmp_path, monkeypatch):

@@ -173,8 +173,7 @@ def _with_data(folder: Folder) -> list[Folder]:
 def _tables_in(folder: Folder) -> list[Path]:
     """With list files, and without the files that are about one image."""
     files = [path for path in folder.files if path.suffix.lower() in TABLE_SUFFIXES or LIST_NAME.fullmatch(path.name)]
-    images = {name for image in folder.images for name in (image.stem, image.name)} if files else set()
-    return [path for path in files if path.stem not in images]
+    return [path for path in files if path.stem not in folder.image_names]
 
 
 def _may_annotate(path: Path) -> bool:

@@ -32,11 +32,10 @@ Lines = list[tuple[str, str]]
 
 
 def readings(folder: Folder, options: ReadOptions, split: str | None) -> Iterator[Reading]:
-    image_names = {image.stem for image in folder.images}
     lists = {}
     for path in label_files(folder, LIST_SUFFIXES):
         try:
-            lines = [] if path.stem in image_names else _lines_of(path)
+            lines = _lines_of(path)
             if any(label for _, label in lines):
                 lists[path] = lines
         except ValueError as error:

@@ -55,9 +55,10 @@ def must_be_read(path: Path) -> bool:
 
 
 def label_files(folder: Folder, suffixes: Sequence[str]) -> list[Path]:
-    """Those in the folder itself, and in a subfolder such as `annotations`."""
+    """Those in the folder itself and in a subfolder such as `annotations`, but for any that is about one image."""
     places = [folder, *(inner for inner in folder.subfolders if inner.name.lower() in LABEL_FOLDERS)]
-    return [path for place in places for path in place.files if path.suffix.lower() in suffixes]
+    files = [path for place in places for path in place.files if path.suffix.lower() in suffixes]
+    return [path for path in files if must_be_read(path) or len(files) == 1 or path.stem not in folder.image_names]
 
 
 def finder_for(root: Folder | Path, options: ReadOptions, search: Search) -> Finder:

@@ -23,10 +23,7 @@ BESIDE_INSTANCES = re.compile(r"^(captions|person_keypoints|stuff|panoptic)(?=_.
 
 def readings(folder: Folder, options: ReadOptions, split: str | None) -> Iterator[Reading]:
     tables = [path for path in label_files(folder, TABLE_SUFFIXES) if "submission" not in path.stem.lower()]
-    image_names = {name for image in folder.images for name in (image.stem, image.name)} if len(tables) > 1 else set()
     for path in tables:
-        if path.stem in image_names and not must_be_read(path):
-            continue  # it is about one image
         if BESIDE_INSTANCES.match(path.name) and path.with_name(BESIDE_INSTANCES.sub("instances", path.name)) in tables:
             continue
         try:
