@@ -13,7 +13,7 @@ from PIL import Image
 
 from ..cache import digest
 from .files import Folder, from_stored
-from .pixels import as_displayed, to_8_bits
+from .pixels import as_displayed, has_more_pages, to_8_bits
 
 #: A PIL image, a path, a file's bytes, or an undecoded cell of a `datasets` image column.
 ImageSource = Image.Image | str | os.PathLike[str] | bytes | dict[str, Any]
@@ -100,14 +100,13 @@ def content_key(source: ImageSource) -> str:
 
 
 def header_of(source: ImageSource) -> Header:
-    content = source if isinstance(source, Image.Image) else _read(source)
-    key = content_key(content)
-    # A JPEG has no transparency, and its further pictures are previews and depth maps.
-    if isinstance(content, bytes) and not content.startswith(b"\xff\xd8"):
-        with suppress(*DECODING_ERRORS, IndexError), Image.open(io.BytesIO(content)) as image:
+    content = b"" if isinstance(source, Image.Image) else _read(source)
+    key = digest([content]) if content else content_key(source)
+    if content and not content.startswith(b"\xff\xd8"):  # a JPEG has neither transparency nor pages
+        with suppress(*DECODING_ERRORS), Image.open(io.BytesIO(content)) as image:
             # The cache may hold the feature of a white shape that was laid on white.
             cache_key = digest([key, "background"]) if image.has_transparency_data else key
-            return Header(key, cache_key, getattr(image, "is_animated", False))
+            return Header(key, cache_key, has_more_pages(image))
     return Header(key, key)
 
 

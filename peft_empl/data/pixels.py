@@ -38,6 +38,14 @@ def as_displayed(image: Image.Image, content: bytes = b"") -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
+def has_more_pages(image: Image.Image) -> bool:
+    """A JPEG's further pictures are previews and depth maps."""
+    try:
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+    except (IndexError, struct.error):  # a GIF that is cut short after its first frame
+        return True
+
+
 def _has_only_white_shapes(colours: Image.Image, alpha: Image.Image) -> bool:
     """Whether it would be blank on white. A soft edge may fade to black as it fades out, as after a plain resize."""
     opacity = np.asarray(alpha, np.int16)

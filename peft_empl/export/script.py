@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..data.pixels import as_displayed
+from ..data.pixels import as_displayed, has_more_pages
 
 # Filled in by the export.
 MULTI_LABEL = False
@@ -86,7 +86,7 @@ def read(path: str, config: dict[str, Any]) -> np.ndarray:
     image = Image.open(io.BytesIO(content := Path(path).read_bytes()))
     if max(image.size) > 1000 * min(image.size):
         raise ValueError("one side is over 1,000 times the other")
-    if image.format != "MPO" and getattr(image, "is_animated", False):  # a JPEG's further pictures are previews
+    if has_more_pages(image):
         with_more_pages.append(path)
     if INT8:
         size = config["crop_size"] if config.get("do_center_crop") else config["size"]

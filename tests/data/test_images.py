@@ -1,5 +1,6 @@
 """What a viewer shows is what the model gets."""
 
+import io
 import runpy
 import struct
 import sys
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 from tiny import picture
 
-from peft_empl.data.images import UnreadableImageError, open_image
+from peft_empl.data.images import UnreadableImageError, header_of, open_image
 
 GREY = np.arange(0, 256, dtype=np.uint8).reshape(16, 16)
 
@@ -147,3 +148,9 @@ def test_without_the_extra_a_heic_file_gets_the_install_command(tmp_path, monkey
     without = runpy.run_module("peft_empl.data.images")
     with pytest.raises(OSError, match=r'a.heic.*pip install "peft-empl\[heic\]"'):
         without["open_image"](*without["images_in"](tmp_path))
+
+
+def test_a_gif_cut_short_anywhere_has_a_header():
+    Image.new("P", (2, 2)).save(file := io.BytesIO(), "GIF", save_all=True, append_images=[Image.new("L", (2, 2), 99)])
+    found = [header_of(file.getvalue()[:length]).has_more_pages for length in range(file.tell() + 1)]
+    assert (found[0], found[-1]) == (False, True)
