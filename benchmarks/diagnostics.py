@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
+from paper_figures import gap_plot, modality_gap, prompts_plot, virtual_prompts
 from runner import INPUT_TOKENS, Runner, flags, halves, load
 
-from peft_empl.evaluation import diagnostics, plots
+from peft_empl.evaluation import plots
 
 parser = flags(__doc__)
 parser.add_argument("--output_dir", type=Path, default=Path("runs"))
@@ -21,14 +22,12 @@ for method in ("CoOp", INPUT_TOKENS):
     names = model.adapter.views["label"].names
     plain = model.frozen_features(names, model.context().opening)
     for title, texts in {"zero-shot": plain, method: model.tuned_features(names, model.context())}.items():
-        gaps[title] = diagnostics.modality_gap(runner.encode(test).features, texts.cpu(), test.labels)
-plots.gap_plot(gaps).savefig(args.output_dir / "gap.png")
+        gaps[title] = modality_gap(runner.encode(test).features, texts.cpu(), test.labels)
+gap_plot(gaps).savefig(args.output_dir / "gap.png")
 
 history = json.loads((runner.last_folder / "trainer_state.json").read_text())["log_history"]
 plots.curves_plot(history).savefig(args.output_dir / "curves.png")
 
 few = train.sample(4, seed)
-embeddings = diagnostics.virtual_prompts(
-    model, [name.token_ids for name in names], runner.encode(few).features, few.labels
-)
-plots.prompts_plot(*embeddings, few.labels, few.classes).savefig(args.output_dir / "prompts.png")
+embeddings = virtual_prompts(model, [name.token_ids for name in names], runner.encode(few).features, few.labels)
+prompts_plot(*embeddings, few.labels, few.classes).savefig(args.output_dir / "prompts.png")

@@ -8,7 +8,8 @@ from runner import DEFAULTS, Runner, drawn_classes, flags
 from tables import print_by_set
 
 from peft_empl import compose
-from peft_empl.classifier.answers import answers_of
+from peft_empl.adapter.model import Scoring
+from peft_empl.classifier.answers import Answerer
 
 parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[4, 16])
@@ -24,8 +25,8 @@ def trained(rows, classes, shots, seed):
 
 def none_of_these(adapter, test, base):
     """The shares of the other classes' images and of the trained ones' that get that answer."""
-    model = runner.model(adapter)
-    answers = answers_of(model, model.head_for(base), runner.encode(test).features, allow_none=True, top_k=1)
+    answerer = Answerer(runner.model(adapter), base, Scoring(), allow_none=True, top_k=1)
+    answers = answerer(runner.encode(test).features)
     none = torch.tensor([answer["label"] is None for answer in answers])
     is_base = torch.tensor([name in base for name in test.classes])[test.labels]
     return [runner.share(none, test, ~is_base), runner.share(none, test, is_base)]

@@ -6,11 +6,11 @@ The data needs the columns `attribute` and `object`, as UT-Zappos and MIT-States
 from dataclasses import replace
 
 import torch
+from pair_metrics import pair_metrics
 from runner import DEFAULTS, Runner, flags, load
 from tables import Table
 
 from peft_empl import compose
-from peft_empl.evaluation.metrics import Pairs
 
 VIEWS = ("attribute", "object")
 
@@ -50,7 +50,7 @@ def adapters(method, seed):
 
 def scores(adapter):
     seen = [name in seen_pairs.classes for name in candidates.classes]
-    pairs = Pairs().compute(predictions=runner.logits(adapter, candidates), references=candidates.labels, seen=seen)
+    pairs = pair_metrics(runner.logits(adapter, candidates), candidates.labels, seen)
     return [*(runner.accuracy(adapter, test[view]) for view in VIEWS), *pairs.values()]
 
 

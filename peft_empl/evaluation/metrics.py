@@ -1,6 +1,8 @@
-"""Metrics as `evaluate` modules. They are defined here, not fetched, so they work offline."""
+"""Metrics, and their 95% intervals."""
 
+import math
 import tempfile
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import datasets
@@ -8,14 +10,16 @@ import evaluate
 import numpy as np
 from sklearn.metrics import average_precision_score
 
+from ..adapter.storage.card import Figure
+
 CALIBRATION_BINS = 15
 TOP = 3
+Z = 1.96
+FOLDS, T_OF_TEN_FOLDS = 10, 2.26
 
-_SCORES = datasets.List(datasets.Value("float64"))
 
-
-class _Metric(evaluate.Metric):
-    references: Any = datasets.Value("int64")
+class Classification(evaluate.Metric):
+    """Accuracy, the confusion matrix and the expected calibration error, from probabilities and class indices."""
 
     def __init__(self) -> None:
         # Nothing is written, but `evaluate` makes a folder, by default under an HF_HOME that may be read-only.
@@ -23,14 +27,10 @@ class _Metric(evaluate.Metric):
             super().__init__(keep_in_memory=True, cache_dir=folder)
 
     def _info(self) -> evaluate.MetricInfo:
-        features = datasets.Features({"predictions": _SCORES, "references": self.references})
-        return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=features)
+        columns = {"predictions": datasets.List(datasets.Value("float64")), "references": datasets.Value("int64")}
+        return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=datasets.Features(columns))
 
-
-class Classification(_Metric):
-    """Accuracy, the confusion matrix and the expected calibration error, from probabilities and class indices."""
-
-    def _compute(self, predictions: Any, references: Any) -> dict[str, Any]:
+    def _compute(self, predictions: Iterable[list[float]], references: Iterable[int]) -> dict[str, Any]:
         probabilities, labels = np.array(list(predictions)), np.array(list(references))
         chosen, confidence = probabilities.argmax(1), probabilities.max(1)
         confusion = np.zeros((probabilities.shape[1],) * 2, dtype=int)
@@ -44,20 +44,8 @@ class Classification(_Metric):
         }
 
 
-class MultiLabel(_Metric):
-    """mAP, F1 at 3 and the share of images whose top label is right. With `similarity`, the consistency rate too."""
-
-    references = datasets.List(datasets.Value("bool"))
-
-    def _compute(self, predictions: Any, references: Any, similarity: Any = None) -> dict[str, Any]:
-        scores, present = np.array(list(predictions)), np.array(list(references))
-        metrics = multi_label_metrics(scores, present)
-        if similarity is not None:
-            metrics["consistency_rate"] = _consistency_rate(_top(scores), present, np.asarray(similarity))
-        return metrics
-
-
 def multi_label_metrics(scores: np.ndarray, present: np.ndarray) -> dict[str, Any]:
+    """mAP, F1 at 3 and the share of images whose top label is right."""
     top = _top(scores)
     precisions = [
         float(average_precision_score(truth, score)) if truth.any() else None
@@ -82,22 +70,10 @@ def tag_metrics(answered: np.ndarray, present: np.ndarray) -> dict[str, Any]:
     return {"f1": macro, "micro_f1": _ratio(2 * hits.sum(), claimed.sum() + true.sum()), "per_tag": per_tag}
 
 
-def _ratio(part: int, whole: int) -> float:
-    return float(part / whole) if whole else 0.0
-
-
-def _mean(values: Any) -> float:
-    return float(np.mean(values)) if len(values) else 0.0
-
-
-def _top(scores: np.ndarray) -> np.ndarray:
-    return np.argsort(np.argsort(-scores, 1, kind="stable"), 1) < TOP
-
-
-def _consistency_rate(top: np.ndarray, present: np.ndarray, similarity: np.ndarray) -> float | None:
+def consistency_rate(scores: np.ndarray, present: np.ndarray, similarity: np.ndarray) -> float | None:
     """How often an image's top labels hold both one that it has and the nearest that only a similar image has."""
     confused = []
-    for ranked, own in zip(top, present, strict=True):
+    for ranked, own in zip(_top(scores), present, strict=True):
         partners = (present & own).any(1) & (present & ~own).any(1) & (own & ~present).any(1)
         if partners.any():
             other = present[partners.argmax()]
@@ -107,26 +83,34 @@ def _consistency_rate(top: np.ndarray, present: np.ndarray, similarity: np.ndarr
     return float(np.mean(confused)) if confused else None
 
 
-class Pairs(_Metric):
-    """Closed-world metrics over attribute-object pairs. `seen` marks the candidate pairs that training had."""
+def wilson(share: float, count: float) -> Figure:
+    """For a share of independent images. It stays honest near 0 and 1."""
+    centre, scale = share + Z**2 / (2 * count), 1 + Z**2 / count
+    margin = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
+    return Figure(share, max(min((centre - margin) / scale, share), 0), min(max((centre + margin) / scale, share), 1))
 
-    def _compute(self, predictions: Any, references: Any, seen: Any) -> dict[str, Any]:
-        scores, labels, seen = np.array(list(predictions)), np.array(list(references)), np.asarray(seen)
-        of_seen = seen[labels]
-        if of_seen.all() or not of_seen.any():
-            raise ValueError("Pair metrics need test images of both seen and unseen pairs.")
 
-        # An unseen image can be right if its pair leads the unseen ones. The bias must then lift it past the seen.
-        can_be_right = ~of_seen & (np.where(seen, -np.inf, scores).argmax(1) == labels)
-        margins = np.sort((scores[:, seen].max(1) - scores[np.arange(len(labels)), labels])[can_be_right])
-        biases = [*(margins[:: max(len(margins) // 20, 1)] - 1e-4), 1000]  # CSP stops just short of each margin
+def jackknife(measure: Callable[[np.ndarray], dict[str, Any]], names: Sequence[str], count: int) -> dict[str, Figure]:
+    """For any metrics of a mask of rows, from how they move when a tenth of the rows is left out."""
+    whole = measure(np.ones(count, dtype=bool))
+    if count < FOLDS:
+        return {name: Figure(whole[name], 0, 1) for name in names}
+    folds = np.random.default_rng(0).permutation(count) % FOLDS
+    partial = [measure(folds != fold) for fold in range(FOLDS)]
+    margins = {name: T_OF_TEN_FOLDS * math.sqrt((FOLDS - 1) * np.var([one[name] for one in partial])) for name in names}
+    return {
+        name: Figure(whole[name], max(whole[name] - margins[name], 0), min(whole[name] + margins[name], 1))
+        for name in names
+    }
 
-        right = np.array([(scores + bias * ~seen).argmax(1) == labels for bias in biases])
-        seen_accuracy, unseen_accuracy = right[:, of_seen].mean(1), right[:, ~of_seen].mean(1)
-        harmonic = 2 * seen_accuracy * unseen_accuracy / np.maximum(seen_accuracy + unseen_accuracy, 1e-12)
-        return {
-            "best_seen": float(seen_accuracy.max()),
-            "best_unseen": float(unseen_accuracy.max()),
-            "best_hm": float(harmonic.max()),
-            "auc": float((np.diff(unseen_accuracy) * (seen_accuracy[1:] + seen_accuracy[:-1]) / 2).sum()),
-        }
+
+def _ratio(part: int, whole: int) -> float:
+    return float(part / whole) if whole else 0.0
+
+
+def _mean(values: np.ndarray | list[float]) -> float:
+    return float(np.mean(values)) if len(values) else 0.0
+
+
+def _top(scores: np.ndarray) -> np.ndarray:
+    return np.argsort(np.argsort(-scores, 1, kind="stable"), 1) < TOP

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,8 +18,7 @@ from ..heads.tags import best_threshold
 from ..losses.learners import ranking_loss
 from ..numerics import unit
 from ..prompts.names import ClassList
-from .intervals import jackknife, wilson
-from .metrics import Classification, MultiLabel, multi_label_metrics, tag_metrics
+from .metrics import Classification, consistency_rate, jackknife, multi_label_metrics, tag_metrics, wilson
 
 
 @dataclass(frozen=True)
@@ -85,15 +85,17 @@ class TagScores(Scores):
         return replace(self, logits=logits, answered=logits > best_threshold(logits, self.data.labels))
 
     def metrics(self) -> dict[str, Any]:
-        ranking = MultiLabel().compute(predictions=self.logits, references=self.data.labels, similarity=self.similarity)
-        decisions = tag_metrics(self.answered.numpy(), self.data.labels.numpy())
+        scores, present = self.logits.numpy(), self.data.labels.numpy()
+        ranking = multi_label_metrics(scores, present)
+        ranking["consistency_rate"] = consistency_rate(scores, present, self.similarity.numpy())
+        decisions = tag_metrics(self.answered.numpy(), present)
         each = zip(self.data.classes, decisions.pop("per_tag"), ranking.pop("average_precisions"), strict=True)
         return {**decisions, **ranking, "per_class": {tag: {**own, "average_precision": ap} for tag, own, ap in each}}
 
     def headlines(self) -> dict[str, Figure]:
         scores, answered, present = (one.numpy() for one in (self.logits, self.answered, self.data.labels))
 
-        def measure(rows: Any) -> dict[str, Any]:
+        def measure(rows: np.ndarray) -> dict[str, Any]:
             return tag_metrics(answered[rows], present[rows]) | multi_label_metrics(scores[rows], present[rows])
 
         return jackknife(measure, ["f1", "map"], len(scores))
@@ -152,6 +154,7 @@ def unseen_rows(data: FeatureSet, trained_ids: Tensor) -> Tensor:
 
 
 def _name_similarity(model: AdaptedModel, labels: Sequence[str]) -> Tensor:
-    table, (names, _) = model.backbone.token_table.weight.detach(), model.described(model.class_names(labels), None)
+    table = model.backbone.token_table.weight.detach()
+    names, _ = model.described(model.class_names(labels), None)
     embeddings = unit(torch.stack([table[list(name.texts[0])].float().mean(0) for name in names])).cpu()
     return embeddings @ embeddings.T

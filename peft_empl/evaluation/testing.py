@@ -6,18 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Result
 from ..adapter.views import pair_name
+from ..data.answers import NONE_OF_THESE
 from ..data.columns import plain
-from ..data.features import ImageEncoder
+from ..data.features import FeatureSet, ImageEncoder
 from ..data.labelled import LabelledImages
-from ..data.sources import describe, read_test_rows
+from ..data.sources import read_test_rows
 from ..data.splits import ReadOptions, load_splits
+from ..heads.filter import as_filter
 from ..messages import some
-from .filters import filter_scores
-from .report import among_all_classes, score, unseen_rows
+from .report import ClassScores, among_all_classes, score, unseen_rows
 
 
 class Test:
@@ -27,19 +29,18 @@ class Test:
         self,
         model: AdaptedModel,
         encoder: ImageEncoder,
-        dataset: Any,
+        dataset: str,
         reading: ReadOptions,
         split: str | None,
         classes: Sequence[str] | None,
         scoring: Scoring,
     ) -> None:
-        self.model, self.encoder, self.scoring, self.has_choice = model, encoder, scoring, bool(classes)
+        self.model, self.encoder, self.scoring = model, encoder, scoring
+        self.has_choice = bool(classes)
         reading = replace(reading, as_tags=model.adapter.multi_label)
         splits = load_splits(dataset, reading)
-        columns, views = (
-            {plain(name) for rows in splits.values() for name in rows.column_names},
-            list(model.adapter.views),
-        )
+        columns = {plain(name) for rows in splits.values() for name in rows.column_names}
+        views = list(model.adapter.views)
         in_columns = reading.label_column is None and len(views) > 1 and {plain(view) for view in views} <= columns
 
         def rows_of(column: str | None) -> tuple[str, LabelledImages]:
@@ -56,19 +57,19 @@ class Test:
                 "The data has no test split. If the adapter trained on it, this is training accuracy.", stacklevel=2
             )
 
-    @property
-    def summary(self) -> str:
-        return describe({self.split: self.rows})
-
     def run(self, list_mistakes: bool = False) -> tuple[dict[str, Any], list[Result]]:
         model, scoring = self.model, self.scoring
         data = self.rows.encode(self.encoder)
+        if self.split != "train" and torch.isin(data.ids, model.adapter.image_ids).all():
+            raise ValueError(f"Every image of the split {self.split!r} is a training image, so it is no test.")
         unseen = unseen_rows(data, model.adapter.image_ids)
-        rows, data = (self.rows.select(unseen), data.select(unseen)) if unseen.any() else (self.rows, data)
+        rows = self.rows
+        if unseen.any():
+            rows, data = rows.select(unseen), data.select(unseen)
         options = {"prompt_only": scoring.prompt_only, "samples": scoring.samples}
         among = data if self.has_choice else among_all_classes(model, data, scoring.view)
-        as_filter = None if self.has_choice else filter_scores(model, data, scoring)
-        scores = as_filter or score(model, among, view=scoring.view, **options)
+        of_filter = None if self.has_choice else _filter_scores(model, data, scoring)
+        scores = of_filter or score(model, among, view=scoring.view, **options)
         figures = {"split": self.split, **scores.figures()}
 
         for view, of_view in self.by_view.items():
@@ -111,3 +112,24 @@ def _among(rows: LabelledImages, classes: Sequence[str]) -> LabelledImages:
         warnings.warn(f"The data has no image of {some(rivals)}, which only compete.", stacklevel=2)
     names = [name if place is None else rows.classes[place] for name, place in zip(classes, places, strict=True)]
     return rows.keep(names, allow_new=True)
+
+
+def _filter_scores(model: AdaptedModel, data: FeatureSet, scoring: Scoring) -> ClassScores | None:
+    """A filter's class against all the others as one. None for any other adapter, or if the data lacks that class."""
+    if data.multi_label or len(model.labels(scoring.view)) != 1:
+        return None
+    head = as_filter(model.head_for(None, replace(scoring, pooled_only=model.has_pooled_only(data.features))))
+    own = model.adapter.views[scoring.view or min(model.adapter.views)].find(model.class_names(data.classes))
+    if head is None or 0 not in own:
+        return None
+    is_other = data.labels != own.index(0)
+    if is_other.all() or not is_other.any():
+        raise ValueError(
+            f"Testing a filter needs new images of {head.names[0]!r} and of others; the data lacks one kind."
+        )
+
+    # The base model has no threshold, so it is given the one at which it keeps as many images as the class has.
+    by_name = model.zero_shot_logits(data.features, head.names, scoring.view)
+    threshold = by_name[:, 0].topk(int((~is_other).sum()) + 1).values[-2:].mean()
+    logits = (F.pad(log_odds, (0, 1)) for log_odds in (model.run(head, data.features), by_name - threshold))
+    return ClassScores(replace(data, labels=is_other.to(torch.long), classes=[*head.names, NONE_OF_THESE]), *logits)

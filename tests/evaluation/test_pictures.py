@@ -1,11 +1,15 @@
 import io
+import runpy
+from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import CLASSES, rows
+from tiny import CLASSES, ROOT, rows
 
 from peft_empl.data.labelled import LabelledImages
-from peft_empl.evaluation import diagnostics, plots
+from peft_empl.evaluation import plots
+
+diagnostics = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/paper_figures.py")))
 
 
 def test_the_modality_gap_by_hand():
@@ -14,7 +18,7 @@ def test_the_modality_gap_by_hand():
     assert gap["mean"].item() == pytest.approx(0.5**0.5)
     assert gap["by_image"].tolist() == pytest.approx([0.5**0.5] * 2)
     assert gap["by_class"].tolist() == [0]
-    assert plots.gap_plot({"tuned": gap}).axes[0].patches[0].get_height() == pytest.approx(0.5**0.5)
+    assert diagnostics.gap_plot({"tuned": gap}).axes[0].patches[0].get_height() == pytest.approx(0.5**0.5)
 
 
 def test_virtual_prompts_leave_the_plain_ones_and_are_drawn(clip, tmp_path):
@@ -23,7 +27,7 @@ def test_virtual_prompts_leave_the_plain_ones_and_are_drawn(clip, tmp_path):
     plain, virtual = diagnostics.virtual_prompts(trainer.adapted, names, trainer.encode(data).features, data.labels)
     assert ((plain - virtual).norm(dim=1) > 1e-3).all()
     assert [
-        text.get_text() for text in plots.prompts_plot(plain, virtual, data.labels, CLASSES).axes[0].texts
+        text.get_text() for text in diagnostics.prompts_plot(plain, virtual, data.labels, CLASSES).axes[0].texts
     ] == CLASSES
     curves = plots.curves_plot(trainer.state.log_history)
     assert {axes.get_title(): len(axes.lines[0].get_xdata()) for axes in curves.axes}["energy"] == 3

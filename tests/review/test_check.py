@@ -7,7 +7,7 @@ import torch
 from tiny import picture, rows, write_folder
 
 from peft_empl import check
-from peft_empl.evaluation.intervals import jackknife, wilson
+from peft_empl.evaluation.metrics import jackknife, wilson
 from peft_empl.heads.picking import pick
 
 

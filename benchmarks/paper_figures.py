@@ -1,17 +1,19 @@
 """What the EMPL paper looks at inside a trained adapter: the modality gap and the virtual prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
+from matplotlib.figure import Figure
+from sklearn.manifold import TSNE
 from torch import Tensor
 
-from ..adapter.model import AdaptedModel
-from ..backbones import TokenIds
-from ..losses.energy import UNSEEN_IN_PREDICTION, chain_over
-from ..numerics import unit
-from ..prompts.tokens import InputTokens
+from peft_empl.adapter.model import AdaptedModel
+from peft_empl.backbones import TokenIds
+from peft_empl.losses.energy import UNSEEN_IN_PREDICTION, chain_over
+from peft_empl.numerics import unit
+from peft_empl.prompts.tokens import InputTokens
 
 FITTING_STEPS = 15
 FITTING_RATE = 0.01
@@ -56,3 +58,37 @@ def virtual_prompts(
             optimizer.step()
         virtual.append(embedding(names[label], fitted))
     return torch.stack([embedding(name, context) for name in names]), torch.stack(virtual)
+
+
+def gap_plot(gaps: Mapping[str, Mapping[str, Tensor]]) -> Figure:
+    """Compares the `modality_gap` of several named models."""
+    figure = Figure((9.6, 2.8), layout="constrained")
+    mean, by_image, by_class = figure.subplots(1, 3)
+    for position, gap in enumerate(gaps.values()):
+        mean.bar(position, float(gap["mean"]))
+        by_image.violinplot(gap["by_image"].numpy(), [position], showmeans=True)
+        by_class.scatter([position] * len(gap["by_class"]), gap["by_class"])
+    for axes, title in {
+        mean: "length of the mean gap",
+        by_image: "spread by image",
+        by_class: "spread by class",
+    }.items():
+        axes.set_xticks(range(len(gaps)), list(gaps), rotation=20, ha="right", parse_math=False)
+        axes.set(title=title, xlim=(-0.6, len(gaps) - 0.4))
+    return figure
+
+
+def prompts_plot(plain: Tensor, virtual: Tensor, labels: Tensor, classes: Sequence[str]) -> Figure:
+    """A t-SNE of the results of `virtual_prompts`."""
+    embeddings = torch.cat([plain, virtual]).numpy()
+    points = TSNE(perplexity=min(10, (len(embeddings) - 1) / 3), random_state=0).fit_transform(embeddings)
+    figure = Figure((6, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for label, name in enumerate(classes):
+        dots = points[len(plain) :][labels.numpy() == label]
+        axes.scatter(dots[:, 0], dots[:, 1], color=f"C{label}", s=18)
+        axes.scatter(points[label, 0], points[label, 1], color=f"C{label}", marker="*", s=200, edgecolors="black")
+        axes.annotate(name, points[label], xytext=(0, 14), textcoords="offset points", ha="center", parse_math=False)
+    axes.set(title="plain prompts (stars) and virtual ones (dots)", xticks=[], yticks=[])
+    axes.margins(0.2)
+    return figure
