@@ -9,7 +9,7 @@ from tiny import picture, rows
 
 from peft_empl import PromptClassifier, compose, fit
 from peft_empl.adapter.adapter import Adapter
-from peft_empl.adapter.storage.card import Figure, Result
+from peft_empl.adapter.storage.card import Figure, Result, public_name
 
 
 def snippet(card):
@@ -23,7 +23,8 @@ def test_the_hub_understands_the_card(clip, tmp_path):
     saved.config.base_model_name_or_path = "someone/clip"
     saved.save_pretrained(tmp_path)
     card = ModelCard.load(tmp_path / "README.md")
-    assert (card.data.library_name, card.data.base_model) == ("peft", "someone/clip")
+    assert (card.data.library_name, card.data.base_model) == ("peft-empl", "someone/clip")
+    assert "local folder" not in card.text
     assert card.data.pipeline_tag == "zero-shot-image-classification"
     assert [(result.metric_type, result.metric_value) for result in card.data.eval_results] == [("accuracy", accuracy)]
     for expected in ("cat, golden_retriever, AnnualCrop", "| learning_rate |", "statistics of 12 images"):
@@ -39,11 +40,13 @@ def test_training_accuracy_stays_off_the_card(clip, tmp_path):
     assert "What it reveals" not in card.text
 
 
-def test_the_snippet_of_a_pushed_card_runs(hub, parts, tmp_path, monkeypatch, capsys):
+def test_the_snippet_of_a_pushed_card_runs(hub, clip, parts, tmp_path, monkeypatch, capsys):
     compose(parts).push_to_hub("me/all")
     monkeypatch.chdir(tmp_path)
     picture("boat", 99).save("image.jpg")
-    exec(snippet(hub.files("me/all")["README.md"].decode()), {})
+    Path(Path(clip.folder).name).symlink_to(clip.folder)  # a reader's copy of the local base model
+    assert 'pass `base_model="' in (card := hub.files("me/all")["README.md"].decode())
+    exec(snippet(card), {})
     assert capsys.readouterr().out.startswith("boat\n")
 
 
@@ -86,3 +89,17 @@ def test_a_figure_has_its_count_and_interval_and_an_estimate_stays_out_of_the_in
     assert re.search(r"\| test \| 12 \| Accuracy .* 100.0% \(76 to 100\) \|", tested.text)  # Wilson's, for 12 of 12
     assert re.search(r"\| left out \| 8 \| Accuracy .* 100.0% \(68 to 100\) \|", estimated.text)
     assert (len(tested.data.eval_results), estimated.data.eval_results) == (1, None)
+
+
+def test_a_wrong_license_is_found_before_the_work_and_before_a_repository_is_made(hub, parts, cli, tmp_path):
+    for command in (["train", "--dataset", "missing"], ["export", "missing"], ["compose", "missing"]):
+        outcome = cli(*command, "--license", "Apache 2.0", "--output_dir", tmp_path / "out", "--push_to_hub")
+        assert (outcome.code, "such as 'apache-2.0'" in outcome.err) == (1, True)
+    with pytest.raises(ValueError, match="no license 'MIT'"):
+        replace(Adapter.load(parts[0]), card_header={"license": ["apache-2.0", "MIT"]}).push_to_hub("me/pets")
+    assert hub.commits == {}
+
+
+@pytest.mark.parametrize("folder", ["/home/ann/clients/clip", "C:\\Users\\ann\\clip\\", "../ann/clip", "clip"])
+def test_a_local_model_goes_by_its_last_name(folder):
+    assert public_name(folder) == "clip"

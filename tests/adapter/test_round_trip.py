@@ -93,10 +93,13 @@ def test_a_revision_gets_its_branch(hub, parts):
     assert [compose([source]).classes[0] for source in ("me/pets", "me/pets@next")] == ["cat", "AnnualCrop"]
 
 
-@pytest.mark.usefixtures("hub")
-def test_a_local_base_model_is_not_published_in_silence(clip, parts):
-    with pytest.warns(UserWarning, match=f"{clip.folder}.*no Hub id"):
+def test_of_a_local_base_model_only_the_last_name_is_published(hub, clip, parts):
+    parent, _, name = str(clip.folder).rpartition("/")
+    with pytest.warns(UserWarning, match=f"'{name}' is no Hub id"):
         PromptClassifier.from_pretrained(parts[0]).push_to_hub("me/pets")
+    assert [file for file, content in hub.files("me/pets").items() if parent.encode() in content] == []
+    assert compose(["me/pets"]).config.base_model_name_or_path == name
+    assert PromptClassifier.from_pretrained("me/pets", base_model=clip.folder).classes == ["cat", "golden_retriever"]
 
 
 def test_a_repositorys_own_readme_stays(hub, parts):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.resources import files
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import jinja2
@@ -16,11 +16,11 @@ from ...prompts.kinds import TITLES
 from ...prompts.names import ClassName
 from ...settings import INPUT_TOKEN_SETTINGS, Settings
 from ..parts import Part
+from .notes import GIVEN_KEYS, OUR_TAGS
 from .records import AdapterRecord
 
 TASK = "zero-shot-image-classification"
 LISTED_CLASSES = 100
-HEADER_KEYS = ("license", "language", "datasets", "tags")
 METRIC_TITLES = {"accuracy": "Accuracy", "f1": "Macro F1", "map": "mAP"}
 
 
@@ -61,12 +61,12 @@ class CardFacts(NamedTuple):
 def render_card(name: str, adapter: CardFacts) -> str:
     base_model, record = adapter.base_model, adapter.record
     tests = [result for result in adapter.results if result.split]
-    metadata: dict[str, Any] = {key: value for key, value in record.card_header.items() if key in HEADER_KEYS}
+    metadata: dict[str, Any] = {key: value for key, value in record.card_header.items() if key in GIVEN_KEYS}
     data = ModelCardData(
-        library_name="peft",
+        library_name="peft-empl",  # for "peft", the Hub's "Use this model" needs a task type, and none fits
         base_model=base_model if is_on_hub(base_model) else None,  # the Hub refuses a folder here
         pipeline_tag=TASK,
-        tags=["peft-empl", "prompt-tuning", *metadata.pop("tags", [])],
+        tags=[*OUR_TAGS, *metadata.pop("tags", [])],
         model_name=printable(name) if tests else None,
         eval_results=[_for_the_index(result) for result in tests] or None,
         **metadata,
@@ -74,7 +74,8 @@ def render_card(name: str, adapter: CardFacts) -> str:
     return template("peft_empl.adapter.storage").render(
         header=data.to_yaml(),
         name=name,
-        base_model=base_model if is_on_hub(base_model) else Path(base_model or "a model").name,
+        base_model=public_name(base_model) or "a model",
+        is_on_hub=is_on_hub(base_model),
         adapter=adapter,
         views=adapter.classes,
         without_images={view: adapter.counts[view].count(0) for view in record.recipes},
@@ -119,6 +120,11 @@ def settings_of(adapter: CardFacts) -> dict[str, Any]:
 
 def is_on_hub(model: str | None) -> bool:
     return bool(model and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not Path(model).exists())
+
+
+def public_name(model: str | None) -> str | None:
+    """A Hub id, or only the last name of a local folder, on whichever system it was saved."""
+    return model if not model or is_on_hub(model) else PureWindowsPath(model).name
 
 
 def with_interval(figure: Figure) -> str:

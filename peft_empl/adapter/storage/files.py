@@ -1,23 +1,23 @@
 """An adapter's files, in a folder or on the Hub."""
 
+import difflib
 import json
 import os
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
+from importlib import resources
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_download
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from ...backbones.hub import source_options
-from ...writing import AnyPath, current, locked, read_current, write_together
-from ...writing import check_writable as check_writable
+from ...writing import AnyPath, check_writable, current, locked, read_current, write_together
 from .notes import ADAPTER_CARD, Read, card_files, card_names, given_header
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 
 #: From the name of the folder or the id of the repository to the card's text.
 RenderCard = Callable[[str], str]
@@ -39,6 +39,13 @@ def find_file(source: str, name: str, revision: str | None = None) -> Path:
         raise FileNotFoundError(
             f"{source!r} is not a folder here, and its {name} did not come from the Hub: {error}"
         ) from error
+
+
+def config_of_weights(config_file: str) -> str:
+    """After a kill between a save's two files, the config that fits the weights in the folder is still pending."""
+    folder = Path(config_file).parent
+    weights_have_moved = current(folder, WEIGHTS_FILE) == folder / WEIGHTS_FILE
+    return str(current(folder, Path(config_file).name)) if weights_have_moved else config_file
 
 
 def reader_of(folder: AnyPath) -> Read:
@@ -80,9 +87,18 @@ def save_adapter(folder: AnyPath, files: dict[str, bytes], card: RenderCard) -> 
         write_together(folder, files | card_files(reader_of(folder), ADAPTER_CARD, card(name_of(folder))))
 
 
-def card_header(folder: AnyPath) -> dict[str, Any]:
+def card_header(folder: AnyPath) -> dict[str, str | list[str]]:
     """The `license`, `language`, `datasets` and further `tags` of our card in a local folder, where it has them."""
     return given_header(reader_of(folder), ADAPTER_CARD) if os.path.isdir(os.path.expanduser(folder)) else {}
+
+
+def check_license(license: str | Sequence[str] | None) -> None:
+    """The Hub itself checks it only at the commit, after the work is done and the repository is made."""
+    known = resources.files(__package__).joinpath("licenses.txt").read_text(encoding="utf-8").split()
+    for name in [license] if isinstance(license, str) else license or []:
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name).lower(), known, n=1) or ["mit"]
+            raise ValueError(f"The Hub has no license {name!r}. Use its own name, such as {nearest[0]!r}, or 'other'.")
 
 
 def check_can_push(repo_id: str, token: str | None) -> None:
@@ -99,12 +115,12 @@ def upload(
     private: bool | None = None,
     token: str | None = None,
     revision: str | None = None,
-) -> Any:
+) -> CommitInfo:
     """As `save_adapter`, in one commit. It creates the repository and the branch if need be."""
 
     def contents(whole_id: str, read: Read) -> dict[str, bytes]:
         _check_free(read, whole_id)
-        return files | card_files(read, ADAPTER_CARD, card(whole_id))
+        return files | card_files(read, ADAPTER_CARD, card(whole_id), has_history=True)
 
     return commit(repo_id, contents, message, private, token, revision)
 
@@ -117,7 +133,7 @@ def commit(
     token: str | None = None,
     revision: str | None = None,
     stale: Callable[[Read], Collection[str]] = lambda _: (),
-) -> Any:
+) -> CommitInfo:
     """Upload what `contents` gives for the repository's whole id and its present files, and remove the `stale` ones."""
     check_can_push(repo_id, token)
     api = HfApi(token=token)
@@ -130,14 +146,19 @@ def commit(
     def read(name: str) -> bytes | None:
         return Path(api.hf_hub_download(repo_id, name, revision=revision)).read_bytes() if exists(name) else None
 
-    with _reaching_the_hub(repo_id):
+    try:
         repo_id = _create_repo(api, repo_id, private, revision)
         files = contents(repo_id, read)
-        operations: list[Any] = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(*file) for file in files.items()),
             *(CommitOperationDelete(name) for name in stale(read) if name not in files and exists(name)),
         ]
         return api.create_commit(repo_id, operations, commit_message=message, revision=revision)
+    except Exception as error:
+        # By name: the client's HTTP library differs between its versions.
+        if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+            raise ConnectionError(f"Cannot reach the Hub to push {repo_id!r}: {error}") from error
+        raise
 
 
 def _check_free(read: Read, place: str) -> None:
@@ -148,17 +169,6 @@ def _check_free(read: Read, place: str) -> None:
                     f"{place!r} holds an {name} that is not peft-empl's, such as a LoRA's; use another place."
                 )
     card_names(read, ADAPTER_CARD)
-
-
-@contextmanager
-def _reaching_the_hub(repo_id: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        # By name: the client's HTTP library differs between its versions.
-        if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
-            raise ConnectionError(f"Cannot reach the Hub to push {repo_id!r}: {error}") from error
-        raise
 
 
 def _create_repo(api: HfApi, repo_id: str, private: bool | None, revision: str | None) -> str:
