@@ -3,7 +3,7 @@
 import argparse
 
 from ..messages import printable
-from .common import DATA_FLAGS, add_data_flags, add_hub_flags, hub_id, read_options, warn_of_ignored
+from .common import DATA_FLAGS, add_data_flags, add_hub_flags, check_destination, hub_id, read_options, warn_of_ignored
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,18 +19,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..adapter.opening import open_model
-    from ..adapter.storage.files import check_can_push, reader_of
     from ..data.unlabelled import read_any_images
     from ..export.exporting import Export
     from ..export.replacing import check_free
-    from ..writing import check_writable
 
-    check_writable(args.output_dir)
-    check_free(reader_of(args.output_dir), args.output_dir)
-    if args.push_to_hub:
-        check_can_push(hub_id(args), None)
-    else:
-        warn_of_ignored(args, ["hub_model_id", "hub_private_repo"], "without `--push_to_hub`")
+    check_destination(args, check_free)
     if args.int8 and args.dataset is None:
         raise ValueError("`--int8` calibrates on your own images: pass `--dataset`.")
     if not args.int8:

@@ -4,7 +4,6 @@ import json
 import runpy
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -12,36 +11,42 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import ModelCardData
+from huggingface_hub import CommitInfo, ModelCardData
+from torch import Tensor, nn
 
 from ..adapter.model import AdaptedModel
-from ..adapter.storage.card import LISTED_CLASSES, is_on_hub, template
+from ..adapter.storage.card import LISTED_CLASSES, is_on_hub, public_name, template
 from ..adapter.storage.files import commit, name_of, reader_of
-from ..adapter.storage.notes import EXPORT_CARD, Read, card_files
+from ..adapter.storage.notes import Read
 from ..backbones.extras import import_extra
+from ..backbones.graphs import write_onnx
 from ..backbones.int8 import quantised
+from ..backbones.tower import ImageTower
 from ..data.features import ImageEncoder
 from ..data.images import ImageSource, open_image, path_of
 from ..heads.filter import answering
-from ..heads.head import ProductHead
+from ..heads.head import Head, ProductHead
 from ..messages import counted
 from ..writing import AnyPath, locked, write_together
-from .graph import Graph
 from .replacing import LABELS_FILE, MODEL_FILE, PROCESSOR_FILE, SCRIPT_FILE, VIEWS_FILE, earlier_files, over_earlier
 
 CALIBRATION_IMAGES, COMPARED_IMAGES = 32, 200
 
 
-@dataclass(frozen=True)
-class Agreement:
-    """How often int8 gives the float model's answer, on images that did not calibrate it."""
+class Graph(nn.Module):
+    def __init__(self, tower: ImageTower, head: Head | ProductHead, allow_none: bool) -> None:
+        super().__init__()
+        self.tower, self.head, self.allow_none = tower, head, allow_none
 
-    same: int
-    images: int
+    def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
+        return _outputs(self.head, self.tower(pixel_values), self.allow_none)
 
-    def __str__(self) -> str:
-        images = counted(self.images, "other image")
-        return f"Int8 agrees with the float model on {self.same} of {images} ({self.same / self.images:.1%})."
+    @torch.no_grad()
+    def write(self, file: Path) -> None:
+        side = self.tower.vision.config.image_size
+        example = torch.zeros(2, 3, side, side, device=self.tower.vision.device)
+        self(example)  # so that a head's own error is not wrapped in the exporter's
+        write_onnx(self, example, ["probabilities", "none"][: 1 + self.allow_none], file)
 
 
 class Export:
@@ -60,10 +65,12 @@ class Export:
             raise ValueError("Sampled prediction (`prediction_samples`) runs the text tower, so it cannot be exported.")
         if allow_none and model.adapter.multi_label:
             raise ValueError("A multi-label adapter can already give no label, so `--allow_none` has no use.")
-        self.adapter, self.encoder, self.head = model.adapter, encoder, answering(model.head_for(classes))
+        self.adapter, self.encoder = model.adapter, encoder
+        self.head = answering(model.head_for(classes))
         self.allow_none = allow_none = allow_none or self.head.answers_none
-        self.views, self.is_int8 = self._views(), int8_images is not None
-        self.agreement: Agreement | None = None
+        self.views = self._views()
+        self.is_int8 = int8_images is not None
+        self.agreement: str | None = None
 
         tower = encoder.backbone.tower(encoder.layers.blocks)
         calibration, others = ([], []) if int8_images is None else _calibration_and_others(int8_images)
@@ -88,13 +95,12 @@ class Export:
             read = reader_of(folder)
             write_together(folder, self._contents(name_of(folder), read, license), remove=earlier_files(read))
 
-    def push(self, repo_id: str, private: bool | None = None, license: str | None = None) -> Any:
+    def push(self, repo_id: str, private: bool | None = None, license: str | None = None) -> CommitInfo:
         contents = partial(self._contents, license=license, has_history=True)
         return commit(repo_id, contents, "Upload a classifier", private, stale=earlier_files)
 
     def _contents(self, name: str, read: Read, license: str | None, has_history: bool = False) -> dict[str, bytes]:
-        own = over_earlier(self._files, read, name, has_history)
-        return own | card_files(read, EXPORT_CARD, self._card(name, license))
+        return over_earlier(self._files, self._card(name, license), read, name, has_history)
 
     def _views(self) -> dict[str, list[str]]:
         """For each view of a product, its label in each column of the probabilities."""
@@ -125,28 +131,36 @@ class Export:
         return template("peft_empl.export").render(
             header=header.to_yaml(),
             name=name,
-            base_model=base_model if is_on_hub(base_model) else Path(base_model or "a model").name,
+            base_model=public_name(base_model) or "a model",
             export=self,
             side=self.encoder.backbone.model.config.vision_config.image_size,
             listed=LISTED_CLASSES,
         )
 
     @torch.no_grad()
-    def _compare(self, folder: Path, images: Sequence[ImageSource]) -> Agreement:
-        """The exported script itself decodes the images, runs the graph and chooses the answers."""
-        script, config = runpy.run_path(str(folder / SCRIPT_FILE)), json.loads(self._files[PROCESSOR_FILE])
+    def _compare(self, folder: Path, images: Sequence[ImageSource]) -> str:
+        """How often the exported script gives the float model's answer."""
+        script = runpy.run_path(str(folder / SCRIPT_FILE))
+        config = json.loads(self._files[PROCESSOR_FILE])
         script["register_heif"]()
-        run, answers = script["load"](folder / MODEL_FILE, True), []
+        run = script["load"](folder / MODEL_FILE, True)
+        answers = []
         paths = [_as_file(image, folder / f"image-{number}") for number, image in enumerate(images)]
         for batch in script["read_batches"](paths, config):
             outputs = run(np.stack([reading.result() for _, reading in batch]))
             answers += [set(script["chosen"](*row)) for row in zip(*outputs, strict=True)]
 
-        encoder = self.encoder
-        logits = self.head(features := encoder.encode_cached(images).features.to(encoder.backbone.device))
-        exact = [self.head.probabilities(logits), *([self.head.fits_none(features, logits)] if self.allow_none else [])]
-        expected = [set(script["chosen"](*row)) for row in zip(*(one.cpu().numpy() for one in exact), strict=True)]
-        return Agreement(sum(ours == theirs for ours, theirs in zip(answers, expected, strict=True)), len(images))
+        features = self.encoder.encode_cached(images).features.to(self.encoder.backbone.device)
+        exact = [one.cpu().numpy() for one in _outputs(self.head, features, self.allow_none)]
+        expected = [set(script["chosen"](*row)) for row in zip(*exact, strict=True)]
+        same = sum(ours == theirs for ours, theirs in zip(answers, expected, strict=True))
+        compared = counted(len(images), "other image")
+        return f"Int8 agrees with the float model on {same} of {compared} ({same / len(images):.1%})."
+
+
+def _outputs(head: Head | ProductHead, features: Tensor, allow_none: bool) -> tuple[Tensor, ...]:
+    logits = head(features)
+    return head.probabilities(logits), *([head.fits_none(features, logits)] if allow_none else [])
 
 
 def _as_file(image: ImageSource, spare: Path) -> str:

@@ -1,100 +1,67 @@
-"""An export replaces an earlier export, and nothing else. What the user has changed in it survives.
+"""An export replaces an earlier export, and nothing that the user has edited.
 
-The script records, in a comment, its own settings and a checksum of each file as it was exported.
+A comment records the checksum of each file. It ends both the script and the card, as either may be moved away.
 """
 
 import json
 import re
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
-from ..adapter.storage.notes import EXPORT_CARD, Read, card_names
-from ..writing import checksum
+from ..adapter.storage.files import reader_of
+from ..adapter.storage.notes import EXPORT_CARD, README, Read, card_files, card_names, text_of
+from ..writing import check_writable, checksum
 
 MODEL_FILE, WEIGHTS_FILE, LABELS_FILE, VIEWS_FILE = "model.onnx", "model.onnx.data", "labels.json", "views.json"
 PROCESSOR_FILE, SCRIPT_FILE = "preprocessor_config.json", "predict.py"
 GRAPH_FILES, JSON_FILES = (MODEL_FILE, WEIGHTS_FILE), (LABELS_FILE, VIEWS_FILE, PROCESSOR_FILE)
-SIGNATURE = "Written by `peft-empl export`"
 
-_RECORD = re.compile(r"^# As exported: (\{.*\})\r?\n?", re.MULTILINE)
-_SETTING = re.compile(r"^(MULTI_LABEL|INT8|HAS_VIEWS) = (True|False)\b", re.MULTILINE)
-#: The scripts of the first releases, which have no record, with their settings taken out.
-_RELEASED_SCRIPTS = ("1128e6590a52ea4b", "e7047a4994403323", "c264925cef97ab60")
+_RECORD = re.compile(r"^(?:#|<!--) As exported: (\{.*\}).*\n?", re.MULTILINE)
 
 
-def check_free(read: Read, place: str, names: Iterable[str] = (*GRAPH_FILES, LABELS_FILE, PROCESSOR_FILE)) -> None:
-    if SIGNATURE not in (script := _script_in(read)) and not _record_in(script):
-        for name in (SCRIPT_FILE, *names):
-            if read(name) is not None:
-                raise FileExistsError(f"{place!r} holds a {name} that is not an export's; use another folder.")
+def check_free(folder: str) -> None:
+    """Fail before the work, as far as that can be told without the new files."""
+    check_writable(folder)
+    read = reader_of(folder)
+    others = [] if _record(read) else [MODEL_FILE, LABELS_FILE, PROCESSOR_FILE]
+    _check_ours(read, folder, [SCRIPT_FILE, *others])
     card_names(read, EXPORT_CARD)
 
 
 def earlier_files(read: Read) -> list[str]:
     """Those of the earlier export that belong with its graph."""
-    record = _record_in(script := _script_in(read))
-    names = [name for name in (*GRAPH_FILES, *JSON_FILES) if name in record]
-    return names or ([*GRAPH_FILES, LABELS_FILE] if SIGNATURE in script else [])
+    return [name for name in _record(read) if name in GRAPH_FILES + JSON_FILES]
 
 
-def over_earlier(files: dict[str, bytes], read: Read, place: str, has_history: bool) -> dict[str, bytes]:
+def over_earlier(files: dict[str, bytes], card: str, read: Read, place: str, has_history: bool) -> dict[str, bytes]:
     """The new files as they go into this place. Where it `has_history`, the large ones are not fetched to compare."""
-    checked = JSON_FILES if has_history else (*GRAPH_FILES, *JSON_FILES)
-    check_free(read, place, [name for name in checked if name in files])
-    script, kept = _script_in(read), {}
-    earlier, record = _record_in(script), {name: _sum(name, content) for name, content in files.items()}
-    for name in checked:
-        if (present := read(name)) is None or _sum(name, present) in (earlier.get(name), record.get(name)):
-            continue
-        if name in earlier and earlier[name] == record.get(name):
-            kept[name] = present
-        elif name in earlier or (name in files and (earlier or name == VIEWS_FILE)):
-            raise FileExistsError(
-                f"The {name} in {place!r} is not as we wrote it, and does not fit the new export; "
-                "move it away, or use another folder."
-            )
+    earlier = _record(read)
+    sums = {name: _sum(name, content) for name, content in files.items()}
+    # Where our own version is the same as before, the user's edits to it still fit.
+    kept = {name: read(name) or files[name] for name in JSON_FILES if name in files and sums[name] == earlier.get(name)}
+    replaced = {*files, *earlier_files(read)} - {*kept, *(GRAPH_FILES if has_history else ())}
+    _check_ours(read, place, sorted(replaced))
 
-    new_script = files[SCRIPT_FILE].decode()
-    settings = dict(_SETTING.findall(new_script))
-    if script and _is_edited(script, earlier):
-        new_script = _with_settings(_RECORD.sub("", script), settings, earlier, place)
-        warnings.warn(f"The {SCRIPT_FILE} in {place!r} has been edited, so it is kept, not renewed.", stacklevel=2)
-    line = f"# As exported: {json.dumps(record | settings)}\n"
-    ending = "" if new_script.endswith("\n") else "\n"
-    return files | kept | {SCRIPT_FILE: (new_script + ending + line).encode(errors="surrogateescape")}
+    record = f"As exported: {json.dumps(sums)}"
+    script = {SCRIPT_FILE: files[SCRIPT_FILE] + f"# {record}\n".encode()}
+    return files | kept | script | card_files(read, EXPORT_CARD, f"{card}\n<!-- {record} -->", has_history)
 
 
-def _is_edited(script: str, record: dict[str, Any]) -> bool:
-    if record:
-        return _sum(SCRIPT_FILE, _RECORD.sub("", script).encode(errors="surrogateescape")) != record.get(SCRIPT_FILE)
-    return checksum(_SETTING.sub("", script).replace("\r\n", "\n")) not in _RELEASED_SCRIPTS
+def _check_ours(read: Read, place: str, names: Iterable[str]) -> None:
+    record = _record(read)
+    for name in names:
+        if (content := read(name)) is not None and _sum(name, content) != record.get(name):
+            cause = "has been edited" if name in record else "is not an export's"
+            raise FileExistsError(f"The {name} in {place!r} {cause}; move it away, or use another folder.")
 
 
-def _with_settings(script: str, settings: dict[str, str], earlier: dict[str, Any], place: str) -> str:
-    """The user's script, in which only a setting that differs from the earlier export's is changed."""
-    changed = {name: value for name, value in settings.items() if earlier.get(name) != value}
-    # Without the other two settings a script is slower or says less; without this one it is wrong.
-    if earlier and "MULTI_LABEL" in changed.keys() - dict(_SETTING.findall(script)).keys():
-        raise FileExistsError(
-            f"The edited {SCRIPT_FILE} in {place!r} has no line for MULTI_LABEL, which this export changes; "
-            "use another folder."
-        )
-    return _SETTING.sub(lambda line: f"{line[1]} = {changed.get(line[1], line[2])}", script)
-
-
-def _script_in(read: Read) -> str:
-    return (read(SCRIPT_FILE) or b"").decode(errors="surrogateescape")
-
-
-def _record_in(script: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if found := _RECORD.search(script):
-            return json.loads(found[1])
+def _record(read: Read) -> dict[str, str]:
+    for name in (SCRIPT_FILE, README, EXPORT_CARD.other_file):
+        with suppress(ValueError):
+            if found := _RECORD.search(text_of(read(name))):
+                return json.loads(found[1])
     return {}
 
 
 def _sum(name: str, content: bytes) -> str:
-    """Git may have changed a text's line ends."""
-    return checksum(content if name in GRAPH_FILES else content.replace(b"\r\n", b"\n"))
+    return checksum(content if name in GRAPH_FILES else _RECORD.sub("", text_of(content)))

@@ -139,14 +139,11 @@ def test_a_products_views_stay_apart_and_a_killed_export_is_whole(clip, parts, e
     printed = run_script(folder, tmp_path / "pile", PYTHONIOENCODING="ascii").stdout
     assert printed == "\t".join([str(image).replace("猫", "\\u732b"), product.predict(image), *by_view]) + "\n"
 
-    with open(folder / ".pending/predict.py", "a") as file:
-        file.write("# my line\n")
     HfApi().create_repo("me/graph")
     HfApi().upload_folder(folder_path=folder / ".pending", repo_id="me/graph", ignore_patterns=".*")
     export(parts[0], *pushing)
     assert sorted(os.listdir(folder)) == sorted(hub.files("me/graph"))
     assert not (folder / "views.json").exists()
-    assert "# my line" in (folder / "predict.py").read_text()
     assert run_script(folder, image).stdout == f"{image}\tcat\n"
 
 
@@ -160,7 +157,7 @@ def test_int8_takes_a_head_too_large_for_the_exporters_own_folding(clip, cli, tm
     assert outputs(tmp_path / "export", IMAGES[:6])[0].argmax(1).tolist() == expected.argmax(1).tolist()
 
 
-def test_a_push_uploads_every_file_with_its_card(parts, export, hub, tmp_path):
+def test_a_push_uploads_every_file_with_its_card_and_an_edited_script_stops_the_next(parts, export, cli, hub, tmp_path):
     compose(parts).save_pretrained(tmp_path / "all")
     folder = export(tmp_path / "all", "--push_to_hub", "--hub_model_id", "me/graph", "--license", "mit")
     names = {"model.onnx", "labels.json", "preprocessor_config.json", "predict.py", "README.md"}
@@ -168,6 +165,10 @@ def test_a_push_uploads_every_file_with_its_card(parts, export, hub, tmp_path):
     assert hub.files("me/graph")["model.onnx"] == (folder / "model.onnx").read_bytes()
     card = ModelCard(hub.files("me/graph")["README.md"].decode())
     assert (card.data.license, "python predict.py image.jpg" in card.text) == ("mit", True)
+
+    (folder / "predict.py").write_text(edited := (folder / "predict.py").read_text() + "# my line\n")
+    outcome = cli("export", "not opened yet", "--output_dir", folder)
+    assert (outcome.code, "predict.py in" in outcome.err, (folder / "predict.py").read_text()) == (1, True, edited)
 
 
 def test_what_cannot_be_exported_is_named_and_nothing_is_written(clip, parts, cli, tmp_path):

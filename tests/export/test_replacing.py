@@ -1,27 +1,21 @@
 """An export into a folder that has one."""
 
-import re
+import json
 
 import pytest
 
 from peft_empl.export.replacing import earlier_files, over_earlier
+from peft_empl.writing import checksum
 
-SCRIPT = '"""Written by `peft-empl export`."""\nMULTI_LABEL = False\nINT8 = False\nprint({})\n'
+CARD = "---\nlibrary_name: onnx\n---\n\nAn export.\n"
 
 
-def exported(graph="graph", labels="labels", version=1, **settings):
-    script = SCRIPT.format(version)
-    for name, value in settings.items():
-        script = script.replace(f"{name} = False", f"{name} = {value}")
-    return {"model.onnx": graph.encode(), "labels.json": labels.encode(), "predict.py": script.encode()}
+def exported(graph="graph", labels="labels", version=1):
+    return {"model.onnx": graph.encode(), "labels.json": labels.encode(), "predict.py": f"print({version})\n".encode()}
 
 
 def over(earlier, files):
-    return over_earlier(files, earlier.get, "served", has_history=False)
-
-
-def without_record(files):
-    return re.sub("# As exported: .*\n", "", files["predict.py"].decode())
+    return over_earlier(files, CARD, earlier.get, "served", has_history=False)
 
 
 def test_an_unedited_export_is_renewed():
@@ -31,21 +25,27 @@ def test_an_unedited_export_is_renewed():
     assert sorted(earlier_files(earlier.get)) == ["labels.json", "model.onnx", "model.onnx.data", "views.json"]
 
 
-@pytest.mark.parametrize("has_record", [True, False])
-def test_an_edited_script_stays_and_gets_the_new_settings(has_record):
-    files = over({}, exported()) if has_record else exported()
+def test_an_edited_script_is_named_and_can_be_moved_away():
+    files = over({}, exported())
     files["predict.py"] += b"print('mine')"
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="has been edited"):
-            files = over(files, exported("new", version=2, MULTI_LABEL=True))
-        assert without_record(files) == without_record(exported(MULTI_LABEL=True)) + "print('mine')\n"
+    with pytest.raises(FileExistsError, match=r"predict\.py in 'served' has been edited"):
+        over(files, exported("new"))
+    del files["predict.py"]
+    assert over(files, exported("new")) == over({}, exported("new"))
+
+
+def test_an_export_whose_record_is_in_its_script_alone_is_renewed():
+    files = exported()
+    record = {name: checksum(content) for name, content in files.items()} | {"INT8": "False"}
+    files["predict.py"] += f"# As exported: {json.dumps(record)}\n".encode()
+    assert over(files, exported("new", "new", 2)) == over({}, exported("new", "new", 2))
 
 
 def test_edited_labels_stay_while_they_fit():
     earlier = over({}, exported()) | {"labels.json": b"translated"}
     files = over(over(earlier, exported("new")), exported("newer"))
     assert (files["model.onnx"], files["labels.json"]) == (b"newer", b"translated")
-    with pytest.raises(FileExistsError, match=r"labels\.json .* does not fit"):
+    with pytest.raises(FileExistsError, match=r"labels\.json .* has been edited"):
         over(files, exported("newer", "other classes"))
     with pytest.raises(FileExistsError, match=r"views\.json"):
         over(files | {"views.json": b"mine"}, exported() | {"views.json": b"views"})
