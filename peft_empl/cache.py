@@ -16,15 +16,13 @@ from torch import Tensor
 from .writing import DRAFT, replacing
 
 CHECKSUM_BYTES = 8
-SECTIONS = ("images", "texts", "spectra", "towers", "responses", "outputs", "piles")
+SECTIONS = ("images", "texts", "spectra", "towers", "responses", "piles")
 # PEFT_EMPL_CACHE may name a folder that has the user's own `images/`, so a file is ours only by its whole path.
 _KEY = "[0-9a-f]{32}"
 _OUR_PATHS = re.compile(
-    rf"(images/{_KEY}|(?!images/)\w+)/(?P<start>[0-9a-f]{{2}})/((?=(?P=start)){_KEY}|\.{_KEY}|{DRAFT.pattern})"
-    rf"|towers/({_KEY}|tmp\w{{8}}/{_KEY}|{DRAFT.pattern})/tower\.(xml|bin|onnx|onnx\.data)"
+    rf"(images/{_KEY}|(?!images/)\w+)/(?P<start>[0-9a-f]{{2}})/((?=(?P=start)){_KEY}|{DRAFT.pattern})"
+    rf"|towers/({_KEY}|{DRAFT.pattern})/tower\.(xml|bin|onnx|onnx\.data)"
 )
-
-_reported: set[Path] = set()
 
 
 def cache_root() -> Path:
@@ -52,27 +50,15 @@ def clear_cache() -> None:
 
 def _entries() -> Iterator[Path]:
     root = cache_root()
-    for path in (path for section in SECTIONS for path in (root / section).rglob("*") if path.is_file()):
-        if _OUR_PATHS.fullmatch(path.relative_to(root).as_posix()) or (
-            path.parent.name == path.name[:2] and _values_in(path) is not None
-        ):
-            yield path
-
-
-def _values_in(entry: Path) -> memoryview | None:
-    try:
-        content = entry.read_bytes()
-    except OSError:
-        return None
-    checksum, values = content[:CHECKSUM_BYTES], memoryview(content)[CHECKSUM_BYTES:]
-    return values if checksum == xxhash.xxh3_64_digest(values) else None
+    for section in SECTIONS:
+        for path in (root / section).rglob("*"):
+            if _OUR_PATHS.fullmatch(path.relative_to(root).as_posix()) and path.is_file():
+                yield path
 
 
 def warn_of_no_cache(error: Exception) -> None:
-    if (root := cache_root()) not in _reported:
-        _reported.add(root)
-        cause = getattr(error, "strerror", None) or type(error).__name__
-        warnings.warn(f"Cannot write to the cache {str(root)!r} ({cause}); going on.", stacklevel=2)
+    cause = getattr(error, "strerror", None) or type(error).__name__
+    warnings.warn(f"Cannot write to the cache {str(cache_root())!r} ({cause}); going on.", stacklevel=1)
 
 
 def digest(pieces: Iterable[Tensor | bytes | str]) -> str:
@@ -94,8 +80,13 @@ class TensorCache:
         self.folder = cache_root().joinpath(*folders)
 
     def get(self, key: str) -> Tensor | None:
-        values = _values_in(self._path(key))
-        return None if values is None else torch.tensor(np.frombuffer(values, dtype="<f4"))
+        try:
+            content = self._path(key).read_bytes()
+        except OSError:
+            return None
+        values = memoryview(content)[CHECKSUM_BYTES:]
+        is_whole = content[:CHECKSUM_BYTES] == xxhash.xxh3_64_digest(values)
+        return torch.tensor(np.frombuffer(values, dtype="<f4")) if is_whole else None
 
     def put(self, key: str, tensor: Tensor) -> None:
         values = tensor.detach().float().cpu().numpy().astype("<f4").tobytes()

@@ -1,73 +1,54 @@
 """Single files that the user names: a table of answers, a review page, a plot."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import csv
+import io
+import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
 
-import torch
-from torch import Tensor
-
-from .cache import TensorCache, digest
-from .writing import AnyPath, check_replaceable, locked, real_path, remove_drafts, replacing
+from .writing import AnyPath, check_writable, checksum, locked, real_path, remove_drafts, replacing
 
 
-@dataclass(frozen=True)
 class Output:
-    """It replaces an earlier output of its kind, unless that has been edited.
+    """It replaces only what we wrote and nobody has edited, as a checksum in a hidden file beside it tells.
 
-    A corrected label leaves no trace in a table, so the cache keeps a checksum of what was last written to each path.
-    Where it has none, the file's form decides.
+    It is checked when it is made, before the work, and again when it is written.
     """
 
-    name: AnyPath
-    kind: str
-    has_our_form: Callable[[bytes], object]
-
-    @property
-    def path(self) -> Path:
-        return real_path(self.name)
+    def __init__(self, name: AnyPath, overwrite: bool = False) -> None:
+        self.name, self.overwrite = os.fspath(name), overwrite
+        self.path = real_path(name)
+        self._checksum_file = self.path.with_name(f".{self.path.name}.checksum")
+        self.check()
 
     def check(self) -> None:
-        """Call it before the work. `open` checks again."""
-        written = TensorCache("outputs").get(self._key)
-        is_ours = self.has_our_form if written is None else lambda content: _checksum(content).equal(written)
-        check_replaceable(self.name, self.kind, is_ours)
-
-    @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        with locked(self.path):
-            self.check()
-            remove_drafts(self.path)
-            with replacing(self.path) as file:
-                yield file
-                self.check()  # a long run leaves time for an edit
-            TensorCache("outputs").put(self._key, _checksum(self.path.read_bytes()))
+        check_writable(self.path.parent)
+        if self.path.exists() and not self.path.is_file():
+            raise FileExistsError(f"{self.name!r} is not a file; use another name.")
+        if self.overwrite or not self.path.exists() or not (content := self.path.read_bytes()):
+            return
+        if not self._checksum_file.exists() or self._checksum_file.read_bytes() != checksum(content).encode():
+            raise FileExistsError(f"{self.name!r} is not as we wrote it, so it stays; use another name or --overwrite.")
 
     def write(self, content: bytes) -> None:
-        with self.open() as file:
-            file.write(content)
-
-    @property
-    def _key(self) -> str:
-        return digest([str(self.path)])
-
-
-def page_output(name: AnyPath) -> Output:
-    return Output(
-        name, "a review page", lambda content: b"<title>Review of " in content and b"corrected.csv" in content
-    )
+        with locked(self.path):
+            self.check()
+            for path, written in {self.path: content, self._checksum_file: checksum(content).encode()}.items():
+                remove_drafts(path)
+                with replacing(path) as file:
+                    file.write(written)
 
 
-def plot_output(name: AnyPath) -> Output:
-    return Output(name if Path(name).suffix else f"{name}.png", "a plot", lambda content: b"Matplotlib" in content)
+class TableOutput(Output):
+    def __init__(self, name: AnyPath, overwrite: bool = False) -> None:
+        if Path(name).suffix.lower() != ".csv":
+            raise ValueError(f"`output` is written as CSV, so {os.fspath(name)!r} must end in .csv.")
+        super().__init__(name, overwrite)
+        self._text = io.StringIO()
 
+    def add(self, row: Iterable[str]) -> None:
+        csv.writer(self._text).writerow(row)
 
-def save_plot(figure: Any, name: AnyPath) -> None:
-    with (output := plot_output(name)).open() as file:
-        figure.savefig(file, format=Path(output.name).suffix[1:].lower())
-
-
-def _checksum(content: bytes) -> Tensor:
-    return torch.tensor(list(bytes.fromhex(digest([content]))), dtype=torch.float32)
+    def save(self) -> None:
+        # The byte order mark tells a spreadsheet that this is UTF-8.
+        self.write(self._text.getvalue().encode("utf-8-sig", "backslashreplace"))

@@ -1,4 +1,4 @@
-"""How everything is written: a file is replaced whole or not at all, only if it is ours, and it keeps its mode."""
+"""How everything is written: a file is replaced whole or not at all, and it keeps its mode."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -41,14 +41,6 @@ def check_writable(folder: AnyPath) -> None:
         raise FileNotFoundError(f"Cannot save to {os.fspath(folder)!r}: there is no drive {path.anchor!r}.")
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise OSError(f"Cannot save to {os.fspath(folder)!r}: {str(existing)!r} is not a writable folder.")
-
-
-def check_replaceable(file: AnyPath, kind: str, is_ours: Callable[[bytes], object]) -> None:
-    """Refuse unless the file is missing, empty or, by its content, an earlier `kind` of ours."""
-    path = real_path(file)
-    check_writable(path.parent)
-    if path.exists() and not (path.is_file() and (not (content := path.read_bytes()) or is_ours(content))):
-        raise FileExistsError(f"{os.fspath(file)!r} is not {kind} as we wrote it, so it stays; use another name.")
 
 
 def real_path(path: AnyPath) -> Path:
@@ -114,7 +106,8 @@ def write_together(folder: AnyPath, files: Mapping[str, bytes], remove: Collecti
     check_writable(folder)
     path = Path(folder).expanduser()
     with locked(path):
-        _clean_up(path, {*files, *remove})
+        _finish_pending(path)  # of a run that was killed
+        remove_drafts(path / PENDING)
         with drafting(path / PENDING) as draft:
             draft.mkdir()
             for name, content in {**files, JOURNAL: "\n".join(remove).encode()}.items():
@@ -141,7 +134,7 @@ def _new_file(path: Path, like: Path, durable: bool) -> Iterator[BinaryIO]:
                 for owner in ((-1, like.stat().st_gid), (like.stat().st_uid, -1)):
                     with suppress(OSError):
                         os.chown(path, *owner)
-            with suppress(PermissionError):  # a FAT drive has no modes
+            with suppress(OSError):  # a FAT drive or a share may have no modes
                 shutil.copymode(like, path)
         yield file
         if durable:
@@ -149,27 +142,20 @@ def _new_file(path: Path, like: Path, durable: bool) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
 
 
-def _clean_up(folder: Path, names: set[str]) -> None:
-    """After a killed run. The first releases left no mark on their folders, which are known by the names in them."""
-    if (pending := folder / PENDING).exists():
-        if not (pending / JOURNAL).exists() and not names.issuperset(os.listdir(pending)):
-            raise FileExistsError(f"{str(pending)!r} is not ours, and saving needs that name; use another folder.")
-        _finish_pending(folder)
-    remove_drafts(pending)
-    for draft in folder.glob(".draft-????????"):
-        if draft.is_dir() and names.issuperset(os.listdir(draft)):
-            _remove(draft)
-
-
 def _finish_pending(folder: Path) -> None:
     pending, journal = folder / PENDING, folder / PENDING / JOURNAL
+    if not pending.exists():
+        return
     if journal.exists():
         for name in journal.read_text().splitlines():
             (folder / Path(name).name).unlink(missing_ok=True)
         journal.write_text("")  # from here on, those names may be the new files
-    for path in sorted(set(pending.iterdir()) - {journal}):
-        path.replace(folder / path.name)
-    journal.unlink(missing_ok=True)
+        # A config goes last, so that it can still be found here once the weights that it describes have moved.
+        for path in sorted(set(pending.iterdir()) - {journal}, key=lambda path: ("config" in path.name, path.name)):
+            path.replace(folder / path.name)
+        journal.unlink()
+    elif any(pending.iterdir()):
+        raise FileExistsError(f"{str(pending)!r} is not ours, and saving needs that name; use another folder.")
     pending.rmdir()
 
 

@@ -1,5 +1,6 @@
 """Nothing of the user's is lost, whatever is in the way and wherever a run stops."""
 
+import errno
 import io
 import os
 import shutil
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import picture, write_folder
+from peft import PeftModel
+from tiny import context_of, picture, write_folder
 
-from peft_empl import PromptClassifier, compose, writing
+from peft_empl import PromptClassifier, compose, sort_images, writing
 from peft_empl.cache import TensorCache, cache_size, clear_cache, digest
 from peft_empl.cli import main
 
@@ -52,7 +54,7 @@ def test_a_stop_never_leaves_a_new_file_beside_a_removed_one(tmp_path, monkeypat
 def test_a_killed_runs_drafts_go_and_a_users_folders_stay(tmp_path):
     with writing.drafting(tmp_path / writing.PENDING) as draft:
         pass
-    for path in (draft / "a", tmp_path / ".draft-k2_x9abc/a", tmp_path / ".draft-chapter1/notes"):
+    for path in (draft / "a", tmp_path / ".draft-chapter1/notes"):
         path.parent.mkdir()
         path.write_text("text")
     writing.write_together(tmp_path, {"a": b"new"})
@@ -71,6 +73,44 @@ def test_modes_survive_a_change_in_place_and_new_files_get_the_usual_one(folder,
     assert cli("edit", folder, "--drop", "cat", "--output_dir", folder).code == 0
     found = {path.name: path.stat().st_mode & 0o777 for path in folder.iterdir()}
     assert found == modes | {"adapter_config.json": (tmp_path / "plain").stat().st_mode & 0o777}
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.ENOTSUP, errno.ENOSYS])
+def test_a_share_that_cannot_chmod_takes_every_save(folder, tmp_path, monkeypatch, code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    classifier, pile = PromptClassifier.from_pretrained(folder), write_folder(tmp_path / "pile", ["cat"], 1)
+    for name in ("chmod", "chown", "utime"):
+        monkeypatch.setattr(os, name, refuse)
+    for _ in range(2):
+        classifier.save_pretrained(folder)
+        sort_images(classifier, pile, output=tmp_path / "a.csv", sort_into=tmp_path / "sorted")
+    assert contents(tmp_path / "sorted") == contents(pile)
+
+
+@pytest.mark.parametrize("moves", range(3))
+def test_peft_opens_one_whole_adapter_after_a_kill_between_a_saves_files(clip, parts, folder, monkeypatch, moves):
+    new, real, allowed = compose(parts[1:]), os.replace, iter(range(moves))
+
+    def stopping(*paths):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        real(*paths)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", stopping)
+        with pytest.raises(KeyboardInterrupt):
+            new.save_pretrained(folder)
+    assert compose([folder]).classes == new.classes
+    new.save_pretrained(whole := folder.with_name("whole"))
+    has_new_weights = contents(folder)["adapter_model.safetensors"] == contents(whole)["adapter_model.safetensors"]
+    assert has_new_weights == (moves == 2)
+    found, expected = (
+        PeftModel.from_pretrained(clip.model(), one) for one in (folder, whole if has_new_weights else parts[0])
+    )
+    assert found.peft_config["default"].parts == expected.peft_config["default"].parts
+    assert torch.equal(context_of(found), context_of(expected))
 
 
 def test_the_lock_nests_and_keeps_others_out(tmp_path):
@@ -131,7 +171,7 @@ def test_a_damaged_adapter_of_ours_is_replaced(folder, parts):
     assert PromptClassifier.from_pretrained(folder).classes == ["AnnualCrop", "boat"]
 
 
-def test_a_page_and_a_plot_replace_only_their_own_kind(clip, parts, cli, tmp_path, monkeypatch):
+def test_a_page_and_a_plot_replace_only_what_we_wrote_unless_told_to(clip, parts, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     data = write_folder(tmp_path / "data", ["cat", "golden_retriever"], 2, start=20)
     commands = {
@@ -141,20 +181,19 @@ def test_a_page_and_a_plot_replace_only_their_own_kind(clip, parts, cli, tmp_pat
     for name, words in commands.items():
         (tmp_path / name).write_text("mine")
         assert ("so it stays" in cli(*words).err, (tmp_path / name).read_text()) == (True, "mine")
-        (tmp_path / name).unlink()
-        assert cli(*words).code == 0
-        monkeypatch.setenv("PEFT_EMPL_CACHE", str(tmp_path / f"no record of {name}"))
+        assert cli(*words, "--overwrite").code == 0
+        assert (tmp_path / name).read_bytes() != b"mine"
         assert cli(*words).code == 0
 
 
 def test_clearing_the_cache_removes_its_entries_and_nothing_else(empty_cache):
     key, other = digest(["key"]), digest(["other"])
     mine = ["images/cat/0.png", f"images/{key[:2]}/{key}", "texts/notes.txt", "towers/pisa/tower.xml", "towers/a.jpg"]
-    damaged = [f"texts/{other[:2]}/{other}", f"images/{other}/ab/.{key}", f"towers/{key}/tower.bin"]
+    damaged = [f"texts/{other[:2]}/{other}", f"images/{other}/{key[:2]}/{key}", f"towers/{key}/tower.bin"]
     for name in mine + damaged:
         (empty_cache / name).parent.mkdir(parents=True, exist_ok=True)
         (empty_cache / name).write_text("text")
-    for folders in (["images", other], ["spectra"]):
+    for folders in (["images", key], ["spectra"]):
         TensorCache(*folders).put(key, torch.ones(3))
     assert cache_size()[0] == 5
     clear_cache()

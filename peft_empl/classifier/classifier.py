@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from huggingface_hub import CommitInfo
+from torch import Tensor, nn
+from transformers import ProcessorMixin
 
 from ..adapter.adapter import Adapter
 from ..adapter.model import AdaptedModel, Classes, Scoring
@@ -21,11 +23,12 @@ from ..data.pile import list_pile
 from ..heads.filter import answering
 from ..numerics import unit
 from ..tuner.live import attach
-from .answers import answers_of
-from .search import Match, Query, search_pile
+from .answers import Answerer, check_top_k
+from .search import Match, search_pile
 
 #: A path, a folder, a PIL image, a file's bytes, an open file, an array or tensor of pixels, or any iterable of those.
 Images = Any
+Dtype = str | torch.dtype | None
 
 
 class PromptClassifier:
@@ -42,21 +45,22 @@ class PromptClassifier:
         processor: Its processor, as from `AutoProcessor`.
     """
 
-    def __init__(self, model: Any, processor: Any) -> None:
-        self.model, self.processor, self._backbone = model, processor, backbone_of(model)
+    def __init__(self, model: nn.Module, processor: ProcessorMixin) -> None:
+        self.model, self.processor = model, processor
+        self._backbone = backbone_of(model)
         if not self._backbone.is_dual:
             raise ValueError("Classifying images needs a model with both towers, not a text model alone.")
         self._zero_shot: AdaptedModel | None = None
         self._results: Sequence[Result] = ()
         self._engine: Engine | None = None
-        self._loaded: tuple[object, Any, str | None] = (None, None, None)
+        self._loaded: tuple[object, Dtype, str | None] = (None, None, None)
 
     @classmethod
     def from_pretrained(
         cls,
         adapter: AnyAdapter,
         device: str | torch.device | None = None,
-        dtype: str | torch.dtype | None = None,
+        dtype: Dtype = None,
         revision: str | None = None,
         base_model: str | os.PathLike[str] | None = None,
         backend: str | None = None,
@@ -103,8 +107,7 @@ class PromptClassifier:
             top_k: How many classes to list. None: all.
             options: `prompt_only`, `samples` and `view`, as for `predict`.
         """
-        if top_k is not None and top_k < 1:
-            raise ValueError(f"`top_k` must be 1 or more, not {top_k}.")
+        check_top_k(top_k)
         names, probabilities = self._probabilities(images, classes, Scoring(**options))
         scores, order = (one[:, :top_k].tolist() for one in probabilities.sort(descending=True, stable=True))
         answers = [
@@ -137,12 +140,9 @@ class PromptClassifier:
             view: Of a product: choose among this view's classes alone.
         """
         model = self._adapted
-        head, key = (
-            answering(model.head_for(classes, Scoring(prompt_only, samples, view))),
-            model.adapter.task.answer_key,
-        )
-        batches = (answers_of(model, head, features, allow_none, top_k=1) for features in self._encoder.encode(images))
-        answers = [answer[key] for batch in batches for answer in batch]
+        answerer = Answerer(model, classes, Scoring(prompt_only, samples, view), allow_none, top_k=1)
+        batches = map(answerer, self._encoder.encode(images))
+        answers = [answer[model.adapter.task.answer_key] for batch in batches for answer in batch]
         return answers[0] if is_one_image(images) else answers
 
     def predict_proba(
@@ -186,11 +186,11 @@ class PromptClassifier:
             unlike: Counter-examples, likewise.
             top_k: How many images to list. None: all.
         """
-        query = Query.of(text, like, unlike, top_k)
         paths: list[Any] = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
         if not all(isinstance(path, str | os.PathLike) for path in paths):
             raise TypeError("A pile is given by its folders or files, so that each match has a name.")
-        matches, errors = search_pile(self._adapted, self._encoder, list_pile(list(map(os.fspath, paths))), query)
+        files = list_pile(list(map(os.fspath, paths)))
+        matches, errors = search_pile(self._adapted, self._encoder, files, text, like, unlike, top_k)
         for error in errors:
             warnings.warn(str(error), stacklevel=2)
         return matches
@@ -211,14 +211,13 @@ class PromptClassifier:
         Args:
             texts: A bare name or phrase, or a list of them. The adapter puts its context around each.
         """
-        model, many = self._adapted, [texts] if isinstance(texts, str) else texts
+        model = self._adapted
+        many = [texts] if isinstance(texts, str) else texts
         one_each = [{label: many[label]} if isinstance(many, Mapping) else [label] for label in many]
         names, view = model.described([model.class_names(one)[0] for one in one_each], None)
-        features = (
-            unit(model.tuned_features(names, model.context(view))).cpu()
-            if names
-            else torch.empty(0, self._backbone.feature_size)
-        )
+        if not names:
+            return torch.empty(0, self._backbone.feature_size)
+        features = unit(model.tuned_features(names, model.context(view))).cpu()
         return features[0] if isinstance(texts, str) else features
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
@@ -236,7 +235,7 @@ class PromptClassifier:
         token: str | None = None,
         commit_message: str | None = None,
         revision: str | None = None,
-    ) -> Any:
+    ) -> CommitInfo:
         """Upload the adapter and its card in one commit.
 
         Args:
@@ -248,7 +247,7 @@ class PromptClassifier:
         """
         return self._snapshot().push_to_hub(repo_id, private, token, commit_message, revision)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         stamp, dtype, backend = self._loaded
         if stamp == self._weights_stamp():  # the towers are as their files have them
             device = "cpu" if self._backbone.device.type == "cpu" else None
@@ -281,23 +280,24 @@ class PromptClassifier:
 
 
 def _reopened(
-    kind: type[PromptClassifier], adapter: Adapter, device: Any, dtype: Any, backend: Any
+    kind: type[PromptClassifier], adapter: Adapter, device: str | None, dtype: Dtype, backend: str | None
 ) -> PromptClassifier:
     """A plain function, which `datasets` can hash by its name."""
     return kind.from_pretrained(adapter, device, dtype, backend=backend)
 
 
 def of_loaded(
-    model: Any,
-    processor: Any,
-    dtype: Any,
+    model: nn.Module,
+    processor: ProcessorMixin,
+    dtype: Dtype,
     backend: str | None,
     results: Sequence[Result],
     kind: type[PromptClassifier] = PromptClassifier,
 ) -> PromptClassifier:
     """The classifier of a base model that we loaded by name, so that a pickle need not hold its weights."""
     classifier = kind(model, processor)
-    classifier._engine, classifier._results = choose_engine(classifier._backbone, dtype, backend), results
+    classifier._engine = choose_engine(classifier._backbone, dtype, backend)
+    classifier._results = results
     classifier._loaded = (classifier._weights_stamp(), dtype, backend)
     return classifier
 

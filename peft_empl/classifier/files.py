@@ -3,57 +3,54 @@
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
+from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 from ..adapter.model import AdaptedModel, Classes, Scoring
 from ..adapter.opening import adapter_unless_base_model, open_model
 from ..backbones.encoder import NoTextTowerError
+from ..backbones.loading import pick_device
 from ..data.answers import NONE_OF_THESE, UNSURE
 from ..data.features import ImageEncoder
 from ..data.images import UnreadableImageError, images_in
-from ..heads.filter import answering
-from ..writing import check_writable
-from .answers import answers_of
+from ..writing import AnyPath
+from .answers import Answer, Answerer
 from .classifier import PromptClassifier, model_and_encoder
-from .processes import Processes
-from .sorting import Folders, keeping, table_output
+from .sorting import AnswerTable, Folders
 
 SECONDS_BEFORE_PROGRESS = 3
+#: For each process. They wait for each other after so many, which keeps the answers in order as they come.
+FILES_A_ROUND = 256
+
+#: A file's answer, or the reason why it cannot be read.
+Outcome = Answer | UnreadableImageError
 
 
-@dataclass(frozen=True)
-class Request:
-    """The flags of `predict`."""
-
-    classes: Classes | None
-    scoring: Scoring
-    allow_none: bool
-    top_k: int | None
-    min_score: float | None
-    output: str | os.PathLike[str] | None
-    sort_into: str | os.PathLike[str] | None
-
-    def __post_init__(self) -> None:
-        if self.top_k is not None and self.top_k < 1:
-            raise ValueError(f"`top_k` must be 1 or more, not {self.top_k}.")
-        if self.min_score is not None and not 0 <= self.min_score <= 1:
-            raise ValueError(f"`min_score` must be from 0 to 1, not {self.min_score}.")
-        if self.output is not None:
-            if Path(self.output).suffix.lower() != ".csv":
-                raise ValueError(f"`output` is written as CSV, so {os.fspath(self.output)!r} must end in .csv.")
-            table_output(self.output).check()
-        if self.sort_into is not None:
-            check_writable(self.sort_into)
+class Processes:
+    def __init__(self, device: str | None) -> None:
+        """Each process takes a GPU of its own, so this comes before the model is loaded."""
+        self.state = PartialState(cpu=pick_device(device).type == "cpu")
 
     @property
-    def is_kept(self) -> bool:
-        return self.output is not None or self.sort_into is not None
+    def is_first(self) -> bool:
+        return self.state.is_main_process
+
+    def share_out(self, work: Callable[[Sequence[str]], Iterable[Outcome]], files: Sequence[str]) -> Iterator[Outcome]:
+        """What `work(files)` would give, on every process."""
+        count, index = self.state.num_processes, self.state.process_index
+        # The first process's list counts: another may have listed a folder that was already being sorted into.
+        files = gather_object([files if self.is_first else None])[0]
+        for start in range(0, len(files), count * FILES_A_ROUND):
+            some = files[start : start + count * FILES_A_ROUND]
+            own = some[len(some) * index // count : len(some) * (index + 1) // count]
+            yield from chain.from_iterable(gather_object([list(work(own))]))
 
 
 def sort_images(
@@ -69,7 +66,8 @@ def sort_images(
     prompt_only: bool = False,
     samples: int | None = None,
     view: str | None = None,
-) -> list[dict[str, Any]]:
+    overwrite: bool = False,
+) -> list[Answer]:
     """Classify files and folders as `peft-empl predict` does, and return what its `--json` prints.
 
         sort_images(classifier, "dump", sort_into="sorted", output="answers.csv", min_score=0.7)
@@ -86,12 +84,15 @@ def sort_images(
         prompt_only: Ignore the class statistics.
         samples: EMPL's sampled prediction, with so many prompts.
         view: Of a product: choose among this view's classes alone.
+        overwrite: Replace `output` even if it has been edited, or is not ours.
     """
-    request = Request(classes, Scoring(prompt_only, samples, view), allow_none, top_k, min_score, output, sort_into)
-    paths, answers = [images] if isinstance(images, str | os.PathLike) else images, []
-    for answer in predict_files(
-        *model_and_encoder(classifier), expand([os.path.expanduser(path) for path in paths]), request
-    ):
+    table = None if output is None else AnswerTable(output, overwrite)
+    model, encoder = model_and_encoder(classifier)
+    answerer = Answerer(model, classes, Scoring(prompt_only, samples, view), allow_none, top_k, min_score)
+    paths = [images] if isinstance(images, str | os.PathLike) else images
+    files = expand([os.path.expanduser(path) for path in paths])
+    answers = []
+    for answer in predict_files(answerer, encoder, files, table, sort_into):
         if isinstance(answer, dict):
             answers.append(answer)
         else:
@@ -99,12 +100,14 @@ def sort_images(
     return answers
 
 
-def open_for(request: Request, source: str, *options: Any) -> tuple[AdaptedModel, ImageEncoder]:
-    """As `open_model`, but without the text tower if the cache holds every text feature that the request needs."""
+def open_for(
+    source: str, classes: Classes | None, scoring: Scoring, *options: Any
+) -> tuple[AdaptedModel, ImageEncoder]:
+    """As `open_model`, but without the text tower if the cache holds every text feature that these classes need."""
     if (adapter := adapter_unless_base_model(source)) is not None:
         with suppress(NoTextTowerError):
             model, encoder = open_model(adapter, *options, text_layers=False)  # type: ignore[misc]
-            _heads(model, request)
+            Answerer(model, classes, scoring)
             return model, encoder
     return open_model(adapter or source, *options)
 
@@ -120,61 +123,46 @@ def expand(paths: Sequence[str]) -> list[str]:
 
 
 def predict_files(
-    model: AdaptedModel,
+    answerer: Answerer,
     encoder: ImageEncoder,
     files: Sequence[str],
-    request: Request,
+    table: AnswerTable | None,
+    sort_into: AnyPath | None,
     processes: Processes | None = None,
-) -> Iterator[dict[str, Any] | UnreadableImageError]:
-    """An answer for each image, or the reason why it cannot be read. The table and the folders fill on the way.
+) -> Iterator[Outcome]:
+    """The folders fill on the way, and the table is written at the end.
 
     Of several processes, the first alone gets the answers and keeps them.
     """
-    head, by_view = _heads(model, request)
-    names, views = head.names, {view: one.names for view, one in by_view.items()}
-    special = [
-        *([UNSURE] if request.min_score else []),
-        *([NONE_OF_THESE] if (request.allow_none or head.answers_none) and request.is_kept else []),
-    ]
+    names = answerer.head.names if answerer.head else []
+    special = [UNSURE] if answerer.min_score else []
+    if (answerer.allow_none or (answerer.head and answerer.head.answers_none)) and (table or sort_into):
+        special.append(NONE_OF_THESE)
     if clash := [name for name in names if name in special]:
         raise ValueError(f"A class is named {clash[0]!r}, which is also the answer for a doubtful image; rename it.")
-    if processes and not processes.is_first:
-        deque(_answers(model, encoder, files, request, processes), maxlen=0)
-        return
-    folders = None if request.sort_into is None else Folders(request.sort_into, names, views)
-    if folders and len(unsorted := [file for file in files if not folders.holds(file)]) < len(files):
-        warnings.warn(f"Passed over {len(files) - len(unsorted)} images that are in the sorted folders.", stacklevel=2)
-        files = unsorted
-    with keeping(
-        request.output, folders, min(request.top_k or 1, len(names)), model.adapter.multi_label, views
-    ) as keep:
-        answers = _answers(model, encoder, files, request, processes)
-        for answer in tqdm(answers, "Predicting", len(files), leave=False, unit="image", delay=SECONDS_BEFORE_PROGRESS):
-            if isinstance(answer, dict):
-                keep(answer)
-            yield answer
 
-
-def _heads(model: AdaptedModel, request: Request) -> tuple[Any, dict[str, Any]]:
-    """The head that answers, and for a product each view's."""
-    scoring = request.scoring
-    is_product = request.classes is None and not scoring.view and len(model.adapter.views) > 1
-    views = {view: model.head_for(None, replace(scoring, view=view)) for view in model.adapter.views if is_product}
-    return answering(model.head_for(request.classes, scoring)), views
-
-
-def _answers(
-    model: AdaptedModel, encoder: ImageEncoder, files: Sequence[str], request: Request, processes: Processes | None
-) -> Iterator[dict[str, Any] | UnreadableImageError]:
-    (head, views), options = _heads(model, request), (request.allow_none, request.top_k, request.min_score)
-
-    def answer_each(some: Sequence[str]) -> Iterator[dict[str, Any] | UnreadableImageError]:
+    def answer_each(some: Sequence[str]) -> Iterator[Outcome]:
         for batch in encoder.batches(some):
             yield from batch.errors.values()
             if batch.rows:
-                by_view = {view: answers_of(model, one, batch.features, *options) for view, one in views.items()}
-                for place, answer in enumerate(answers_of(model, head, batch.features, *options)):
-                    extra = {"views": {view: by_view[view][place] for view in views}} if views else {}
-                    yield {"image": some[batch.rows[place]], **answer, **extra}
+                found = answerer(batch.features)
+                yield from ({"image": some[row], **answer} for row, answer in zip(batch.rows, found, strict=True))
 
-    return processes.share_out(answer_each, files) if processes else answer_each(files)
+    if processes and not processes.is_first:
+        deque(processes.share_out(answer_each, files), maxlen=0)
+        return
+    levels = [head.names for head in answerer.views.values()] or [names]
+    folders = None if sort_into is None else Folders(sort_into, levels)
+    files = folders.without_copies(files) if folders else files
+    answers = processes.share_out(answer_each, files) if processes else answer_each(files)
+    with folders.filling() if folders else nullcontext():
+        for answer in tqdm(answers, "Predicting", len(files), leave=False, unit="image", delay=SECONDS_BEFORE_PROGRESS):
+            if table and isinstance(answer, dict):
+                table.add_answer(answer, answerer.top_k or 1)
+            if folders and isinstance(answer, dict):
+                folders.add(answer)
+            yield answer
+    if table and table.has_answers:
+        table.save()
+    elif table:
+        warnings.warn(f"There are no answers, so {table.name!r} is not written.", stacklevel=2)

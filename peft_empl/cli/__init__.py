@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..messages import printable
 from . import add, cache, check, compose, edit, evaluate, export, inspect, predict, search, train
@@ -75,11 +75,11 @@ def _quieten_libraries(command: str) -> None:
     transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
 
 
-def _show_warning(shown: set[str], message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(shown: set[str], message: object, *_: object, **__: object) -> None:
     if (line := _one_line(message)) not in shown:
         shown.add(line)
         print(f"warning: {line}", file=sys.stderr)
 
 
-def _one_line(message: Any) -> str:
+def _one_line(message: object) -> str:
     return printable(" ".join(line.strip() for line in str(message).splitlines() if line.strip()))

@@ -5,7 +5,16 @@ import json
 from typing import Any
 
 from ..messages import printable
-from .common import DATA_FLAGS, add_data_flags, add_device_flags, percent, print_figures, print_table, tag_rows
+from .common import (
+    DATA_FLAGS,
+    add_data_flags,
+    add_device_flags,
+    add_output_flag,
+    percent,
+    print_figures,
+    print_table,
+    tag_rows,
+)
 
 LISTED = 10
 
@@ -14,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_data_flags(parser, required=True, learns=True)
     parser.add_argument("--model", help="a CLIP or SigLIP id or folder (default: google/siglip-base-patch16-224)")
     parser.add_argument("--unlabelled", metavar="DIR", help="images from which to pick those to label next")
-    parser.add_argument("--report", metavar="FILE.html", help="write a page on which to look at them and fix labels")
+    add_output_flag(parser, "--report", "FILE.html", "write a page on which to look at them and fix labels")
     parser.add_argument("--json", action="store_true")
     add_device_flags(parser)
 
@@ -22,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..review.checking import check
 
-    names = ("model", "unlabelled", "report", "descriptions", "device", "dtype", "backend", *DATA_FLAGS)
+    names = ("model", "unlabelled", "report", "overwrite", "descriptions", "device", "dtype", "backend", *DATA_FLAGS)
     findings = check(args.dataset, **{name: getattr(args, name) for name in names})
     if args.json:
         print(json.dumps(findings))

@@ -2,13 +2,20 @@
 
 import argparse
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..messages import printable, some
+
+if TYPE_CHECKING:
+    from ..adapter.adapter import Adapter
+    from ..adapter.model import AdaptedModel, Scoring
+    from ..adapter.storage.card import Result
+    from ..data.features import ImageEncoder
+    from ..data.splits import ReadOptions
 
 DTYPES = ["float32", "bfloat16", "float16", "int8"]
 READING_FLAGS = ("image_column", "image_dir", "label_separator", "dataset_config")
@@ -77,13 +84,12 @@ def add_hub_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hub_private_repo", action="store_true", default=None)
 
 
-def picture_path(path: str) -> str:
-    if not Path(path).expanduser().parent.is_dir():
-        raise argparse.ArgumentTypeError(f"there is no folder {str(Path(path).parent)!r}")
-    return path
+def add_output_flag(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:
+    parser.add_argument(flag, metavar=metavar, help=help)
+    parser.add_argument("--overwrite", action="store_true", help=f"replace the file of {flag}, whatever it holds")
 
 
-def read_options(args: argparse.Namespace) -> Any:
+def read_options(args: argparse.Namespace) -> "ReadOptions":
     from ..data.splits import ReadOptions
 
     column, *others = args.label_column or [None]
@@ -92,7 +98,7 @@ def read_options(args: argparse.Namespace) -> Any:
     return ReadOptions(column, **{name: getattr(args, name) for name in READING_FLAGS})
 
 
-def scoring_of(args: argparse.Namespace) -> Any:
+def scoring_of(args: argparse.Namespace) -> "Scoring":
     from ..adapter.model import Scoring
 
     return Scoring(args.prompt_only, args.samples, args.view)
@@ -104,23 +110,25 @@ def warn_of_ignored(args: argparse.Namespace, names: Sequence[str], reason: str)
             warnings.warn(f"`--{name}` is ignored {reason}.", stacklevel=1)
 
 
-def open_adapter(args: argparse.Namespace) -> tuple[Any, Any]:
+def open_adapter(args: argparse.Namespace) -> tuple["AdaptedModel", "ImageEncoder"]:
     from ..adapter.opening import open_model
 
     return open_model(args.adapter, args.device, args.dtype, args.base_model, args.backend)
 
 
-def check_destination(args: argparse.Namespace) -> None:
-    from ..adapter.storage.files import check_can_push, check_can_save
+def check_destination(args: argparse.Namespace, check_folder: Callable[[str], None] | None = None) -> None:
+    """Before any work. By default the folder is to hold an adapter."""
+    from ..adapter.storage.files import check_can_push, check_can_save, check_license
 
-    check_can_save(args.output_dir)
+    check_license(args.license)
+    (check_folder or check_can_save)(args.output_dir)
     if args.push_to_hub:
         check_can_push(hub_id(args), None)
     else:
         warn_of_ignored(args, ["hub_model_id", "hub_private_repo"], "without `--push_to_hub`")
 
 
-def publish(adapter: Any, args: argparse.Namespace) -> None:
+def publish(adapter: "Adapter", args: argparse.Namespace) -> None:
     if args.license:
         adapter = replace(adapter, card_header={**adapter.card_header, "license": args.license})
     adapter.save_pretrained(args.output_dir)
@@ -131,7 +139,7 @@ def publish(adapter: Any, args: argparse.Namespace) -> None:
         print(f"Pushed to {adapter.push_to_hub(hub_id(args), args.hub_private_repo).repo_url}")
 
 
-def _copies_with_other_classes(adapter: Any, folder: Path) -> list[str]:
+def _copies_with_other_classes(adapter: "Adapter", folder: Path) -> list[str]:
     """A checkpoint may be the only copy of a model that the user wants, so it is named and never deleted."""
     copies = []
     for path in sorted([*folder.glob("checkpoint-*"), *folder.glob("part")]):
@@ -140,7 +148,7 @@ def _copies_with_other_classes(adapter: Any, folder: Path) -> list[str]:
     return copies
 
 
-def print_figures(figures: dict[str, Any], title: str, results: Sequence[Any] = ()) -> None:
+def print_figures(figures: dict[str, Any], title: str, results: Sequence["Result"] = ()) -> None:
     intervals = {one.metric: f"{100 * one.figure.low:.0f} to {100 * one.figure.high:.0f}" for one in results}
     rows = [[title, "zero-shot", "tuned", "95% interval" if intervals else ""]]
     for metric, name in METRICS.items():

@@ -1,8 +1,7 @@
 """Combine adapters, without their images."""
 
 import argparse
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .common import (
     DATA_FLAGS,
@@ -15,6 +14,9 @@ from .common import (
     read_options,
     warn_of_ignored,
 )
+
+if TYPE_CHECKING:
+    from ..adapter.adapter import Adapter
 
 
 def _weight(text: str) -> float | str:
@@ -47,29 +49,24 @@ def run(args: argparse.Namespace) -> None:
     check_destination(args)
     if args.weights and "auto" in args.weights and len(args.weights) > 1:
         raise ValueError("`--weights auto` takes no numbers.")
+    if args.dataset is None and args.classes:
+        raise ValueError("`--classes` chooses rows of `--dataset`. To leave classes out, use `peft-empl edit --drop`.")
     if args.dataset is None:
         warn_of_ignored(args, [*DATA_FLAGS, "backend"], "without `--dataset`")
     if args.method != "replay" and args.weights != ["auto"]:
         warn_of_ignored(args, ["base_model", "device", "dtype", "seed"], "here: this composition runs no model")
     data = args.dataset and read_training_rows(args.dataset, read_options(args), args.classes)
-    composite = compose(
-        args.adapters,
-        "auto" if args.weights == ["auto"] else args.weights,
-        args.method,
-        dataset=data,
-        **{
-            name: getattr(args, name)
-            for name in ("remove", "pair_template", "preset", "base_model", "device", "dtype", "backend")
-        },
-        seed=args.seed or 0,
-    )
-    print_parts(composite.parts)
+    weights = "auto" if args.weights == ["auto"] else args.weights
+    names = ("remove", "pair_template", "preset", "base_model", "device", "dtype", "backend")
+    options = {name: getattr(args, name) for name in names}
+    composite = compose(args.adapters, weights, args.method, dataset=data, seed=args.seed or 0, **options)
+    print_parts(composite)
     publish(composite, args)
 
 
-def print_parts(parts: Sequence[Any]) -> None:
+def print_parts(adapter: "Adapter") -> None:
     rows = [["part", "weight", "view", "classes", "images in statistics"]]
-    for part in parts:
+    for part in adapter.parts:
         images = "pseudo-labels" if part.is_pool else str(len(part.images.ids)) if part.images else "none"
         images += ", all in another part" if part.images and part.images.redundant else ""
         rows.append([part.name or "(itself)", f"{part.weight:.3f}", part.view, str(len(part.classes)), images])

@@ -8,10 +8,10 @@ from typing import Any
 from .common import (
     add_adapter_flags,
     add_data_flags,
+    add_output_flag,
     add_scoring_flags,
     open_adapter,
     percent,
-    picture_path,
     print_figures,
     print_table,
     read_options,
@@ -26,20 +26,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", help="default: test, else validation, else the only one")
     add_scoring_flags(parser)
     parser.add_argument("--mistakes", action="store_true", help="list the images that the adapter gets wrong")
-    parser.add_argument("--plot", type=picture_path, metavar="PNG", help="draw the confusion matrix")
+    add_output_flag(parser, "--plot", "PNG", "draw the confusion matrix")
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..data.sources import describe
+    from ..evaluation.plots import PlotOutput, confusion_plot
     from ..evaluation.testing import Test
-    from ..outputs import plot_output, save_plot
 
-    if args.plot:
-        plot_output(args.plot).check()
+    plot = PlotOutput(args.plot, args.overwrite) if args.plot else None
     scoring = scoring_of(args)
     test = Test(*open_adapter(args), args.dataset, read_options(args), args.split, args.classes, scoring)
     if args.plot and test.rows.multi_label:
         raise ValueError("A confusion matrix needs one label an image.")
-    print(test.summary, file=sys.stderr)
+    print(describe({test.split: test.rows}), file=sys.stderr)
     figures, results = test.run(args.mistakes)
 
     if args.json:
@@ -50,16 +50,14 @@ def run(args: argparse.Namespace) -> None:
             print()
             print_figures(of_view, f"{view} alone")
         print()
-        print_table((tag_rows if test.rows.multi_label else _class_rows)(figures))
+        print_table(_class_rows(figures) if "confusion" in figures else tag_rows(figures))
         if figures.get("mistakes"):
             print()
             print_table(
                 [["wrong", "label", "predicted"], *(list(map(str, one.values())) for one in figures["mistakes"])]
             )
-    if args.plot:
-        from ..evaluation.plots import confusion_plot
-
-        save_plot(confusion_plot(figures["confusion"], list(figures["per_class"])), args.plot)
+    if plot:
+        plot.save(confusion_plot(figures["confusion"], list(figures["per_class"])))
 
 
 def _class_rows(figures: dict[str, Any]) -> list[list[str]]:

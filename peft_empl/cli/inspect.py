@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
         if head := adapter.recipes.get(view):
             print(f"weights of the text and of the statistics: {head.prompt_weight:.3g}, {head.statistics_weight:.3g}")
     print()
-    print_parts(adapter.parts)
+    print_parts(adapter)
 
     if adapter.settings.num_virtual_tokens:
         model, _ = open_adapter(args)

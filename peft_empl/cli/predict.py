@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any
 
 from ..messages import printable
-from .common import add_adapter_flags, add_scoring_flags, percent, print_table, scoring_of
+from .common import add_adapter_flags, add_output_flag, add_scoring_flags, percent, print_table, scoring_of
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow_none", action="store_true", help='answer "none of these" where no class fits')
     parser.add_argument("--top_k", type=int, metavar="K", help="give the K likeliest classes")
     parser.add_argument("--min_score", type=float, metavar="S", help='answer "unsure" below this score, from 0 to 1')
-    parser.add_argument("--output", metavar="FILE.csv", help="write the answers as a table")
+    add_output_flag(parser, "--output", "FILE.csv", "write the answers as a table")
     parser.add_argument("--sort_into", metavar="DIR", help="copy each image into a folder for its class")
     add_scoring_flags(parser)
 
@@ -26,19 +26,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm.auto import tqdm
 
-    from ..classifier.files import Request, expand, open_for, predict_files
-    from ..classifier.processes import Processes
-    from ..classifier.sorting import labels_of
+    from ..classifier.answers import Answerer
+    from ..classifier.files import Processes, expand, open_for, predict_files
+    from ..classifier.sorting import AnswerTable, labels_of
 
-    request = Request(
-        args.classes, scoring_of(args), args.allow_none, args.top_k, args.min_score, args.output, args.sort_into
-    )
-    files, counts, failed = expand(args.images), Counter[str](), False
+    table = None if args.output is None else AnswerTable(args.output, args.overwrite)
+    scoring = scoring_of(args)
+    files = expand(args.images)
     only_counts = bool(args.output or args.sort_into) and not args.json
     is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
     processes = Processes(args.device) if is_launched else None
-    model, encoder = open_for(request, args.adapter, args.device, args.dtype, args.base_model, args.backend)
-    for answer in predict_files(model, encoder, files, request, processes):
+    model, encoder = open_for(
+        args.adapter, args.classes, scoring, args.device, args.dtype, args.base_model, args.backend
+    )
+    answerer = Answerer(model, args.classes, scoring, args.allow_none, args.top_k, args.min_score)
+    counts = Counter[str]()
+    failed = False
+    for answer in predict_files(answerer, encoder, files, table, args.sort_into, processes):
         if isinstance(answer, Exception):
             tqdm.write(f"error: {printable(answer)}", file=sys.stderr)
             failed = True

@@ -5,9 +5,9 @@ import json
 import sys
 
 from ..messages import counted, printable
-from .common import add_base_model_flags
+from .common import add_base_model_flags, add_output_flag
 
-USUAL_TOP_K = 20
+DEFAULT_TOP_K = 20
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,34 +21,40 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--top_k",
         type=int,
         metavar="K",
-        help=f"keep the best K (default: {USUAL_TOP_K}; all with --json or --output, unless they are copied)",
+        help=f"keep the best K (default: {DEFAULT_TOP_K}; all with --json or --output, unless they are copied)",
     )
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--output", metavar="FILE.csv", help="write the matches as a table")
+    add_output_flag(parser, "--output", "FILE.csv", "write the matches as a table")
     parser.add_argument("--copy_into", metavar="DIR", help="copy the matches into this folder")
 
 
 def run(args: argparse.Namespace) -> int:
     from ..adapter.opening import open_model
     from ..backbones.loading import DEFAULT_MODEL
-    from ..classifier.search import Destination, Query, search_pile
+    from ..classifier.search import keep_matches, search_pile
+    from ..classifier.sorting import Folders
+    from ..data.pile import list_pile
+    from ..outputs import TableOutput
 
     lists_all = (args.json or args.output is not None) and args.copy_into is None
-    query = Query.of(
-        args.text, args.like, args.unlike, USUAL_TOP_K if args.top_k is None and not lists_all else args.top_k
-    )
-    destination = Destination(args.output, args.copy_into)
-    files = destination.files_to_search(args.images)
+    top_k = DEFAULT_TOP_K if args.top_k is None and not lists_all else args.top_k
+    table = None if args.output is None else TableOutput(args.output, args.overwrite)
+    folder = None if args.copy_into is None else Folders(args.copy_into)
+    files = list_pile(args.images)
+    if folder:
+        files = {file: files[file] for file in folder.without_copies(files)}
     model, encoder = open_model(args.model or DEFAULT_MODEL, args.device, args.dtype, args.base_model, args.backend)
-    matches, errors = search_pile(model, encoder, files, query)
+    matches, errors = search_pile(model, encoder, files, args.text, args.like, args.unlike, top_k)
     for error in errors:
         print(f"error: {printable(error)}", file=sys.stderr)
-    destination.keep(matches)
+    if not matches:
+        return int(bool(errors))
+    keep_matches(matches, table, folder)
 
     if args.json:
         sys.stdout.writelines(f"{json.dumps(match)}\n" for match in matches)
     elif args.output is None:
         sys.stdout.writelines(f"{printable(match['image'])}\t{match['score']:.2f}\n" for match in matches)
-    for place in filter(None, (args.output, args.copy_into)) if matches else ():
+    for place in filter(None, (args.output, args.copy_into)):
         print(f"Kept {counted(len(matches), 'image')} in {printable(place)}", file=sys.stderr)
     return int(bool(errors))

@@ -1,15 +1,14 @@
-"""Pictures. Each function returns a figure for the caller to save; none needs a display."""
+"""The pictures of `--plot`. None needs a display."""
 
+import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
-from sklearn.manifold import TSNE
-from torch import Tensor
 
 from ..messages import printable
+from ..outputs import Output
 
 MAX_NAMED_CLASSES = 40
 CURVES = {
@@ -19,6 +18,18 @@ CURVES = {
     "regularizer": "regulariser",
     "grad_norm": "gradient norm",
 }
+
+
+class PlotOutput(Output):
+    def __init__(self, name: str, overwrite: bool = False) -> None:
+        if not Path(name).expanduser().parent.is_dir():
+            raise FileNotFoundError(f"There is no folder {str(Path(name).parent)!r} for the plot.")
+        super().__init__(name if Path(name).suffix else f"{name}.png", overwrite)
+
+    def save(self, figure: Figure) -> None:
+        content = io.BytesIO()
+        figure.savefig(content, format=Path(self.name).suffix[1:].lower())
+        self.write(content.getvalue())
 
 
 def confusion_plot(confusion: Sequence[Sequence[int]], classes: Sequence[str]) -> Figure:
@@ -37,7 +48,7 @@ def confusion_plot(confusion: Sequence[Sequence[int]], classes: Sequence[str]) -
     return figure
 
 
-def curves_plot(log_history: Sequence[Mapping[str, Any]]) -> Figure:
+def curves_plot(log_history: Sequence[Mapping[str, float]]) -> Figure:
     """From a trainer's `state.log_history`."""
     logged = {key: title for key, title in CURVES.items() if any(key in entry for entry in log_history)}
     if not logged:
@@ -46,38 +57,4 @@ def curves_plot(log_history: Sequence[Mapping[str, Any]]) -> Figure:
     for axes, (key, title) in zip(figure.subplots(1, len(logged), squeeze=False)[0], logged.items(), strict=True):
         axes.plot(*zip(*[(entry["step"], entry[key]) for entry in log_history if key in entry], strict=True))
         axes.set(xlabel="step", title=title)
-    return figure
-
-
-def gap_plot(gaps: Mapping[str, Mapping[str, Tensor]]) -> Figure:
-    """Compares the `modality_gap` of several named models."""
-    figure = Figure((9.6, 2.8), layout="constrained")
-    mean, by_image, by_class = figure.subplots(1, 3)
-    for position, gap in enumerate(gaps.values()):
-        mean.bar(position, float(gap["mean"]))
-        by_image.violinplot(gap["by_image"].numpy(), [position], showmeans=True)
-        by_class.scatter([position] * len(gap["by_class"]), gap["by_class"])
-    for axes, title in {
-        mean: "length of the mean gap",
-        by_image: "spread by image",
-        by_class: "spread by class",
-    }.items():
-        axes.set_xticks(range(len(gaps)), list(gaps), rotation=20, ha="right", parse_math=False)
-        axes.set(title=title, xlim=(-0.6, len(gaps) - 0.4))
-    return figure
-
-
-def prompts_plot(plain: Tensor, virtual: Tensor, labels: Tensor, classes: Sequence[str]) -> Figure:
-    """A t-SNE of the results of `virtual_prompts`."""
-    embeddings = torch.cat([plain, virtual]).numpy()
-    points = TSNE(perplexity=min(10, (len(embeddings) - 1) / 3), random_state=0).fit_transform(embeddings)
-    figure = Figure((6, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for label, name in enumerate(classes):
-        dots = points[len(plain) :][labels.numpy() == label]
-        axes.scatter(dots[:, 0], dots[:, 1], color=f"C{label}", s=18)
-        axes.scatter(points[label, 0], points[label, 1], color=f"C{label}", marker="*", s=200, edgecolors="black")
-        axes.annotate(name, points[label], xytext=(0, 14), textcoords="offset points", ha="center", parse_math=False)
-    axes.set(title="plain prompts (stars) and virtual ones (dots)", xticks=[], yticks=[])
-    axes.margins(0.2)
     return figure

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..adapter.changing.adding import match_descriptions
 from ..adapter.opening import open_model
 from ..backbones.loading import DEFAULT_MODEL
@@ -14,7 +16,7 @@ from ..data.sources import describe, training_rows
 from ..data.splits import ReadOptions, load_splits
 from ..data.unlabelled import encode_pool, read_pool
 from ..messages import some
-from ..outputs import page_output
+from ..outputs import Output
 from .commands import next_commands
 from .findings import Findings, examine
 from .page import write_page
@@ -30,9 +32,10 @@ def check(
     classes: Sequence[str] | None = None,
     descriptions: Any = None,
     label_column: str | Sequence[str] | None = None,
-    device: Any = None,
-    dtype: Any = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
     backend: str | None = None,
+    overwrite: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
     """Estimate accuracy, and find doubtful labels, duplicates and the images to label next. It needs no adapter.
@@ -48,6 +51,7 @@ def check(
         device: Where the model runs. None: a GPU if there is one.
         dtype: The image tower's precision. None: the fastest that is safe.
         backend: What runs the image tower: "torch" or "openvino".
+        overwrite: Replace `report` even if it has been edited, or is not ours.
         reading: How the dataset is read: `image_column`, `image_dir`, `label_separator` and `dataset_config`.
 
     Returns:
@@ -56,10 +60,9 @@ def check(
     columns = [label_column] if isinstance(label_column, str) else list(label_column or [])
     if len(set(columns)) < len(columns):
         raise ValueError(f"A label column is named twice: {some(columns)}.")
-    if report is not None:
-        if not os.fspath(report).lower().endswith((".html", ".htm")):
-            raise ValueError(f"`report` is written as a page, so {os.fspath(report)!r} must end in .html.")
-        page_output(report).check()
+    if report is not None and not os.fspath(report).lower().endswith((".html", ".htm")):
+        raise ValueError(f"`report` is written as a page, so {os.fspath(report)!r} must end in .html.")
+    page = None if report is None else Output(report, overwrite)
     options = [ReadOptions(column, **reading) for column in columns] or [ReadOptions(**reading)]
     splits = load_splits(dataset, options[0])
     every = [training_rows(splits, one, classes).without_empty_classes() for one in options]
@@ -78,18 +81,11 @@ def check(
         encoded.append(rows.encode(encoder))
     pile, pool = ([], None) if pile is None else encode_pool(encoder, pile, dropped=every[0].dropped)
     found = [examine(base, *view, pool) for view in zip(names, every, encoded, strict=True)]
-    if report is not None:
+    if page is not None:
         table = Table(splits, options, found)
         paths = {"model": model, "descriptions": descriptions, "unlabelled": unlabelled}
         words = {"classes": classes, "device": device, "dtype": dtype, "backend": backend}
-        write_page(
-            page_output(report),
-            table,
-            found,
-            pile,
-            pool,
-            next_commands(table, dataset, options[0], report, paths, words),
-        )
+        write_page(page, table, found, pile, pool, next_commands(table, dataset, options[0], report, paths, words))
     results = [_as_json(findings, None if pool is None else pile) for findings in found]
     return results[0] if len(results) == 1 else {"views": dict(zip(columns, results, strict=True))}
 

@@ -1,6 +1,5 @@
 import csv
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ from datasets import Dataset
 from tiny import CLASSES, picture, write_folder
 
 from peft_empl import PromptClassifier, add, compose, fit, sort_images
-from peft_empl.classifier.sorting import Folders, table_output
+from peft_empl.classifier.sorting import Folders
 from peft_empl.data.sources import read_training_rows
 from peft_empl.data.splits import ReadOptions
 
@@ -61,7 +60,7 @@ def test_sorting_copies_and_never_overwrites_or_leaves_the_folder(odd, tmp_path)
 
 def test_every_class_gets_a_folder_of_its_own(tmp_path):
     labels = ["..", ".", "/etc", "C:\\x", "a/b", "a%2Fb", "NUL", "Cat", "cat", "x" * 300, "x" * 301, "end. "]
-    for name in Folders(tmp_path, labels).names.values():
+    for name in Folders(tmp_path, [labels]).levels[0].values():
         (tmp_path / name).mkdir()
     assert len({name.casefold() for name in os.listdir(tmp_path)}) == len(labels) + 2
 
@@ -97,7 +96,8 @@ def test_many_files_are_encoded_once(odd, tmp_path):
 
 
 def test_a_table_replaces_only_our_own_unedited_answers(odd, tmp_path, monkeypatch):
-    pile, table = write_folder(tmp_path / "pile", ["boat"], 1), tmp_path / "answers.csv"
+    pile, table = write_folder(tmp_path / "pile", ["boat"], 1), tmp_path / "first/answers.csv"
+    table.parent.mkdir()
 
     def assert_stays(content):
         table.write_bytes(content)
@@ -106,10 +106,10 @@ def test_a_table_replaces_only_our_own_unedited_answers(odd, tmp_path, monkeypat
         assert table.read_bytes() == content
 
     assert_stays(b"image,label,score\na.png,cat,1\n")
-    table.unlink()
-    sort_images(odd, pile, output=table, top_k=2)
+    sort_images(odd, pile, output=table, top_k=2, overwrite=True)
+    table = table.parent.rename(tmp_path / "renamed") / table.name
     assert_stays((ours := table.read_bytes()).replace("bâteau".encode(), b"corrected"))
-    monkeypatch.setenv("PEFT_EMPL_CACHE", str(tmp_path / "no record, as of an earlier release"))
+    monkeypatch.setenv("PEFT_EMPL_CACHE", str(tmp_path / "another cache"))
     assert_stays(ours.replace(b"\r\n", b",notes\r\n"))
     table.write_bytes(ours)
     table.chmod(0o600)
@@ -123,11 +123,11 @@ def test_a_run_that_fails_leaves_the_last_answers_and_no_half_copy(odd, tmp_path
     sort_images(odd, pile / "boat/1.png", output=table)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
-    def on_a_full_disk(source, target):
-        target.write_bytes(b"half")
+    def on_a_full_disk(target, content):
+        target.write_text("half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(shutil, "copy2", on_a_full_disk)
+    monkeypatch.setattr(Path, "write_bytes", on_a_full_disk)
     with pytest.raises(OSError, match="No space"):
         sort_images(odd, pile, output=table, sort_into=tmp_path / "sorted")
     with pytest.warns(UserWarning, match="no answers|not an image"):
@@ -136,7 +136,7 @@ def test_a_run_that_fails_leaves_the_last_answers_and_no_half_copy(odd, tmp_path
 
 
 def sort(root, answers):
-    with Folders(root, ["cat", "owl"]).filling() as folders:
+    with Folders(root, [["cat", "owl"]]).filling() as folders:
         for image, label in answers.items():
             folders.add({"image": str(image), "label": label})
 
@@ -167,7 +167,7 @@ def test_files_of_one_name_are_sorted_in_linear_time(tmp_path, monkeypatch):
     assert len(looks) < 4 * 100
 
 
-def test_a_products_views_stay_apart(clip, tmp_path):
+def test_a_products_views_stay_apart(clip, tmp_path, monkeypatch):
     labels = {"colour": {"cat": "red", "boat": "yellow/gold"}, "label": {"cat": "cat", "boat": "boat"}}
     for view, names in labels.items():
         rows = [{"image": picture(kind, seed), "label": name} for kind, name in names.items() for seed in range(4)]
@@ -180,7 +180,14 @@ def test_a_products_views_stay_apart(clip, tmp_path):
         *[("colour", "yellow/gold"), ("colour_score", colour)],
         *[("view_label", "boat"), ("view_label_score", kind)],
     ]
-    assert table_output(tmp_path / "answers.csv").has_our_form((tmp_path / "answers.csv").read_bytes())
     assert (pile / "sorted/yellow%2Fgold/boat/9.png").is_file()
     with pytest.warns(UserWarning, match="Passed over 1 "):
         sort_images(product, pile, sort_into=pile / "sorted")
+
+    # With too many combinations to list, the views' answers are joined to the same result.
+    (listed,) = sort_images(product, pile / "boat", top_k=3)
+    monkeypatch.setattr("peft_empl.classifier.answers.MAX_CLASSES", 3)
+    monkeypatch.setattr("peft_empl.adapter.views.MAX_CLASSES", 3)
+    (joined,) = sort_images(product, pile / "boat", top_k=3, output=tmp_path / "answers.csv")
+    assert joined == listed | {"scores": pytest.approx(listed["scores"], abs=1e-5)}
+    assert product.predict(pile / "boat/9.png") == read(tmp_path / "answers.csv")[0]["label"] == listed["label"]

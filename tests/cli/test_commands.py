@@ -238,5 +238,16 @@ def test_work_goes_on_without_a_cache(train, cli, data, tmp_path, monkeypatch):
 
 
 def test_a_flag_that_is_ignored_is_named(cli, parts, tmp_path):
-    outcome = cli("compose", *parts, "--classes", "cat", "--hub_private_repo", "--output_dir", tmp_path)
-    assert [line.split("`")[1] for line in outcome.err.splitlines()] == ["--hub_private_repo", "--classes"]
+    outcome = cli("compose", *parts, "--image_dir", "cat", "--hub_private_repo", "--output_dir", tmp_path)
+    assert [line.split("`")[1] for line in outcome.err.splitlines()] == ["--hub_private_repo", "--image_dir"]
+
+
+def test_compose_does_not_keep_classes_that_were_to_be_left_out(cli, parts, tmp_path):
+    outcome = cli("compose", *parts, "--classes", "cat", "--output_dir", tmp_path / "out")
+    assert (outcome.code, "edit --drop" in outcome.err, (tmp_path / "out").exists()) == (1, True, False)
+
+
+def test_a_test_split_of_training_images_alone_is_refused(cli, parts, tmp_path):
+    write_folder(tmp_path / "test", CLASSES[:2]), write_folder(tmp_path / "train", CLASSES[:2], 1, start=9)
+    outcome = cli("evaluate", parts[0], "--dataset", tmp_path)
+    assert (outcome.code, outcome.out, "so it is no test" in outcome.err) == (1, "", True)
