@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import datasets
 import pytest
@@ -91,8 +92,12 @@ def cli(capsys):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(clip, siglip, tmp_path, monkeypatch):
     """Points the Hub client, here and in child processes, at a loopback server, signed in as `me`."""
+    # A push publishes a local base model's last name alone, so the reader has a copy by that name at hand.
+    monkeypatch.chdir(tmp_path)
+    for folder in (Path(clip.folder), Path(siglip.folder)):
+        Path(folder.name).symlink_to(folder)
     server = LoopbackHub()
     for name, value in {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN_PATH": str(tmp_path / "no-token")}.items():
         monkeypatch.setenv(name, value)

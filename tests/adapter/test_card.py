@@ -40,11 +40,10 @@ def test_training_accuracy_stays_off_the_card(clip, tmp_path):
     assert "What it reveals" not in card.text
 
 
-def test_the_snippet_of_a_pushed_card_runs(hub, clip, parts, tmp_path, monkeypatch, capsys):
+def test_the_snippet_of_a_pushed_card_runs(hub, parts, tmp_path, monkeypatch, capsys):
     compose(parts).push_to_hub("me/all")
     monkeypatch.chdir(tmp_path)
     picture("boat", 99).save("image.jpg")
-    Path(Path(clip.folder).name).symlink_to(clip.folder)  # a reader's copy of the local base model
     assert 'pass `base_model="' in (card := hub.files("me/all")["README.md"].decode())
     exec(snippet(card), {})
     assert capsys.readouterr().out.startswith("boat\n")
@@ -97,6 +96,8 @@ def test_a_wrong_license_is_found_before_the_work_and_before_a_repository_is_mad
         assert (outcome.code, "such as 'apache-2.0'" in outcome.err) == (1, True)
     with pytest.raises(ValueError, match="no license 'MIT'"):
         replace(Adapter.load(parts[0]), card_header={"license": ["apache-2.0", "MIT"]}).push_to_hub("me/pets")
+    with pytest.raises(ValueError, match="no license 'MIT'"):
+        fit("missing", license="MIT")
     assert hub.commits == {}
 
 
