@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     if args.method != "replay" and args.weights != ["auto"]:
         warn_of_ignored(args, ["base_model", "device", "dtype", "seed"], "here: this composition runs no model")
     data = args.dataset and read_training_rows(args.dataset, read_options(args), args.classes)
-    weights = "auto" if args.weights == ["auto"] else args.weights
+    weights = args.weights[0] if args.weights == ["auto"] else args.weights
     names = ("remove", "pair_template", "preset", "base_model", "device", "dtype", "backend")
     options = {name: getattr(args, name) for name in names}
     composite = compose(args.adapters, weights, args.method, dataset=data, seed=args.seed or 0, **options)

@@ -44,7 +44,8 @@ def test_the_snippet_of_a_pushed_card_runs(hub, parts, tmp_path, monkeypatch, ca
     compose(parts).push_to_hub("me/all")
     monkeypatch.chdir(tmp_path)
     picture("boat", 99).save("image.jpg")
-    assert 'pass `base_model="' in (card := hub.files("me/all")["README.md"].decode())
+    card = hub.files("me/all")["README.md"].decode()
+    assert 'pass `base_model="' in card
     exec(snippet(card), {})
     assert capsys.readouterr().out.startswith("boat\n")
 

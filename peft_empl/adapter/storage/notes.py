@@ -61,7 +61,7 @@ def card_files(read: Read, kind: CardKind, card: str, has_history: bool = False)
     if README not in (names := card_names(read, kind)):
         warnings.warn(f"The README.md there is not one of our cards, so the card is {kind.other_file}.", stacklevel=2)
     our_header, our_text = _split(card)
-    files = {}
+    files: dict[str, bytes] = {}
     for name in names:
         present = read(name) or b""
         header, text = _split(text_of(present))
