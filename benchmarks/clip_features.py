@@ -2,8 +2,8 @@
 
     python benchmarks/clip_features.py dtd.npz cars.npz
 
-A file holds unit features `x_train` and `x`, their labels `y_train` and `y`, the names' unit features `t`, and the logit
-`scale`. Each rival's constants are chosen for each set and number of images, on a third of the training rows.
+A file holds unit features `x_train` and `x`, their labels `y_train` and `y`, the names' unit features `t`, and the
+logit `scale`. Each rival's constants are chosen for each set and number of images, on a third of the training rows.
 """
 
 import argparse

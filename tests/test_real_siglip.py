@@ -12,8 +12,8 @@ from transformers import AutoModel, AutoProcessor
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
 from peft_empl.backbones.loading import DEFAULT_MODEL
-from peft_empl.data.digits import digit_splits
 from peft_empl.data.labelled import LabelledImages
+from peft_empl.data.sources import digit_splits
 
 NAMES = ["digit zero", "digit three", "digit seven"]
 

@@ -23,9 +23,9 @@ from ..prompts.names import ClassList
 from ..settings import Settings, checked_settings
 from .overlap import Labelling, find_redundant
 from .parts import CountedImages, Part
-from .storage.card import CardFacts, Result, is_on_hub, render_card
+from .storage.card import CardFacts, Result, is_on_hub, public_name, render_card
 from .storage.config import EMPLConfig, origin_of, records_of
-from .storage.files import CONFIG_FILE, WEIGHTS_FILE, card_header, find_file, save_adapter, upload
+from .storage.files import CONFIG_FILE, WEIGHTS_FILE, card_header, check_license, find_file, save_adapter, upload
 from .storage.formats import SAVED_PREFIX, Tensors, checked_tensors, read_parts, write_parts
 from .storage.records import AdapterRecord, Origin, Records, check_size
 
@@ -254,14 +254,12 @@ class Adapter(AdapterRecord):
             commit_message: The commit's title.
             revision: The branch, which is made if need be.
         """
-        if not is_on_hub(base := self.config.base_model_name_or_path):
-            warnings.warn(
-                f"The adapter gives its base model as {base!r}, which is no Hub id. That is published with it, and "
-                "others will have to pass `base_model`.",
-                stacklevel=2,
-            )
+        check_license(self.card_header.get("license"))
+        if not is_on_hub(base := public_name(self.config.base_model_name_or_path)):
+            warnings.warn(f"The base model {base!r} is no Hub id, so others will need `base_model`.", stacklevel=2)
+        public = replace(self, origin=replace(self.origin, base_model_name_or_path=base))
         message = commit_message or "Upload a prompt adapter"
-        return upload(repo_id, self._files(), self._card, message, private, token, revision)
+        return upload(repo_id, public._files(), public._card, message, private, token, revision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As its files, which are the same bytes for the same adapter."""

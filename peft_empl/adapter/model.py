@@ -14,7 +14,7 @@ from ..backbones import Backbone, SpecialTokens, TokenIds
 from ..backbones.identity import cached_response, responses_agree, revision_stamp
 from ..backbones.layers import Layers
 from ..backbones.loading import ZERO_SHOT_TEXT, find_tokenizer
-from ..data.descriptions import read_descriptions
+from ..data.descriptions import read_descriptions, texts_by_label
 from ..heads.head import Head, NameFeatures, ProductHead
 from ..heads.tasks import task_of
 from ..losses.energy import SampledLogits
@@ -146,7 +146,7 @@ class AdaptedModel:
         """What the model reads for each label."""
         if isinstance(classes, Mapping):
             descriptions = read_descriptions(classes)
-            classes = list(descriptions)
+            classes = list(texts_by_label(classes))
         if isinstance(classes, str) or not all(isinstance(label, str) for label in classes):
             raise TypeError(f"The classes must be a list of names, not {classes!r:.60}.")
         if not 0 < len(classes) <= MAX_CLASSES:

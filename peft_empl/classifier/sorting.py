@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..cache import digest
-from ..data.answers import NONE_OF_THESE, TAG_SEPARATOR, UNSURE, escaped
+from ..data.answers import NONE_OF_THESE, UNSURE, escaped, joined_tags
 from ..messages import as_cell, counted, some
 from ..outputs import TableOutput
 from ..writing import DRAFT, AnyPath, check_writable, drafting, locked, real_path
@@ -44,7 +44,7 @@ class AnswerTable(TableOutput):
             cells |= {f"label{ending}": as_cell(label), f"score{ending}": f"{score:.4f}"}
         cells["label"] = as_cell(answer["label"] or NONE_OF_THESE)
         if "labels" in answer:
-            cells["labels"] = as_cell(TAG_SEPARATOR.join(answer["labels"]))
+            cells["labels"] = as_cell(joined_tags(answer["labels"]))
         for column, of_view in answer.get("views", {}).items():
             while {column.casefold(), f"{column}_score".casefold()} & {"labels", *map(str.casefold, cells)}:
                 column = f"view_{column}"

@@ -10,8 +10,8 @@ from .common import (
     add_data_flags,
     add_device_flags,
     add_hub_flags,
+    add_output_flag,
     check_destination,
-    picture_path,
     print_figures,
     publish,
 )
@@ -60,7 +60,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output_dir", default="empl-adapter")
     parser.add_argument("--save_steps", type=int, metavar="N", help="write a checkpoint every N steps")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in the output folder")
-    parser.add_argument("--plot", type=picture_path, metavar="PNG", help="draw the loss and energy curves")
+    add_output_flag(parser, "--plot", "PNG", "draw the loss and energy curves")
     add_hub_flags(parser)
 
     group = parser.add_argument_group("settings of EMPLConfig; a FILE has a word or phrase on each line")
@@ -71,7 +71,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..adapter.storage.files import check_can_save
-    from ..outputs import plot_output, save_plot
+    from ..evaluation.plots import PlotOutput, curves_plot
     from ..training.composing import compose, source_of
     from ..training.job import Job
     from ..training.options import Options
@@ -79,8 +79,7 @@ def run(args: argparse.Namespace) -> None:
     check_destination(args)
     if args.plot and args.max_steps == 0:
         raise ValueError("`--plot` draws the steps, and `--max_steps 0` takes none.")
-    if args.plot:
-        plot_output(args.plot).check()
+    plot = PlotOutput(args.plot, args.overwrite) if args.plot else None
     others = [source_of(adapter) for adapter in args.compose_with or []]
     job = Job(
         args.dataset,
@@ -109,7 +108,5 @@ def run(args: argparse.Namespace) -> None:
         job.save(part_dir)
         print(f"These figures are of the part alone, which is in {printable(part_dir)}")
     publish(composite() if others else job.adapter(), args)
-    if args.plot:
-        from ..evaluation.plots import curves_plot
-
-        save_plot(curves_plot([entry for one in job.trainers.values() for entry in one.state.log_history]), args.plot)
+    if plot:
+        plot.save(curves_plot([entry for one in job.trainers.values() for entry in one.state.log_history]))

@@ -17,7 +17,7 @@ from ..heads.regression import draw_features
 from ..heads.tags import TrainedTagHead, left_out_tags, some_rows
 from ..messages import some
 from ..numerics import first_occurrences
-from .intervals import wilson
+from .metrics import wilson
 from .report import Scores, scores_of
 
 #: At most so many draws stand in for a class's images that are counted but not at hand.

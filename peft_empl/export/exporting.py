@@ -117,7 +117,7 @@ class Export:
         settings = {"MULTI_LABEL": self.adapter.multi_label, "INT8": self.is_int8, "HAS_VIEWS": bool(self.views)}
         for name, value in settings.items():
             source = source.replace(f"{name} = False", f"{name} = {value}")
-        return source.replace("from ..data.pixels import as_displayed\n", pixels + "\n")
+        return source.replace("from ..data.pixels import as_displayed, has_more_pages\n", pixels + "\n")
 
     def _card(self, name: str, license: str | None) -> str:
         base_model = self.adapter.origin.base_model_name_or_path

@@ -36,7 +36,7 @@ class ClassWeights:
     opening_ids: Opening
 
     # Fitted on held-out images
-    statistics_weight: Annotated[float, within(0, 1000)]  # γ
+    statistics_weight: Annotated[float, within(0, 1000)]  # β
     usual_output: Annotated[float, within(0.01, 0.99)]  # ℓ: the statistics' output for a new image's own class
     usual_output_among: ClassCount  # the number of classes at which ℓ was measured
     prompt_weight: Annotated[float, within(0, 100)] = 0.6  # α

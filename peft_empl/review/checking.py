@@ -17,10 +17,9 @@ from ..data.splits import ReadOptions, load_splits
 from ..data.unlabelled import encode_pool, read_pool
 from ..messages import some
 from ..outputs import Output
-from .commands import next_commands
 from .findings import Findings, examine
 from .page import write_page
-from .table import Table
+from .table import Table, next_commands
 
 
 def check(

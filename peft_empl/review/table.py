@@ -14,10 +14,10 @@ from datasets import ClassLabel, Dataset
 from ..data.archives import path_inside
 from ..data.columns import image_column_of, plain, review_column_of, undecoded
 from ..data.decisions import Decision, read_decisions, readable_id
+from ..data.files import to_stored
 from ..data.images import ImageSource, path_of
 from ..data.labels import Named, one_column, read_labels, same_label
-from ..data.layouts.dividing import SPLIT_COLUMNS
-from ..data.links import to_stored
+from ..data.layouts.reading import SPLIT_COLUMNS
 from ..data.splits import ReadOptions, Splits, training_split
 from .findings import Findings
 
@@ -114,6 +114,8 @@ def next_commands(
     flags |= {name: str(word).removeprefix("torch.") for name, word in words.items() if word}
     flags["image_column"] = options.image_column and table.image_column
     flags["label_column"] = table.label_columns if table.label_columns != ["label"] else None
+    if options.label_separator == "":
+        flags["label_separator"] = [""]
     if any(row.path and not os.path.isabs(row.path) and "://" not in row.path for row in table.rows):
         flags["image_dir"] = _whole(options.image_dir or dataset)  # an archive
     training = flags | {"unlabelled": None} if any(table.are_tags) else flags  # tags take no pseudo-labels

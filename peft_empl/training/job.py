@@ -19,7 +19,7 @@ from ..adapter.changing.pooling import set_pool
 from ..adapter.opening import as_adapter, load_base_of
 from ..adapter.storage.card import METRIC_TITLES, Result, with_interval
 from ..adapter.storage.config import EMPLConfig
-from ..adapter.storage.files import check_can_save
+from ..adapter.storage.files import check_can_save, check_license
 from ..backbones.loading import DEFAULT_MODEL, load_base_model
 from ..classifier.classifier import PromptClassifier, model_and_encoder, of_loaded
 from ..data.decisions import warn_of_counted
@@ -55,6 +55,7 @@ class Job:
     """It trains a view for each column of labels, one after another, on one base model."""
 
     def __init__(self, dataset: Any, output_dir: str, options: Options) -> None:
+        check_license(options.license)
         self.options, self.trainers = options, dict[str, EMPLTrainer]()
         self.start = start = None if options.start_from is None else as_adapter(options.start_from)
         self.arguments = _arguments(output_dir, options)
@@ -72,7 +73,7 @@ class Job:
 
         set_seed(options.seed)
         self.model, self.processor = _model(options, start, next(iter(self.data)), self.arguments.device)
-        self.adapted, dtype = active_model(self.model), options.dtype or (start and start.default_dtype)
+        self.adapted, dtype = active_model(self.model), options.dtype or (start.default_dtype if start else None)
         self.classifier = partial(of_loaded, self.model, self.processor, dtype, options.backend)
         self.encoder = model_and_encoder(self.classifier(()))[1]
         if options.license:

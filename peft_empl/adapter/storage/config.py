@@ -8,6 +8,7 @@ from peft import PeftConfig
 
 from ...bounds import check
 from ...settings import Settings, checked_settings, preset
+from .files import config_of_weights
 from .migration import upgraded
 from .records import FORMAT_VERSION, Origin, Records
 
@@ -90,6 +91,11 @@ class EMPLConfig(_Written, Settings, PeftConfig):
             changes: Settings that differ from it.
         """
         return cls(**preset(name, **changes))
+
+    @classmethod
+    def from_json_file(cls, path_json_file: str, **kwargs: Any) -> Any:
+        """PEFT reads the config through this."""
+        return super().from_json_file(config_of_weights(path_json_file), **kwargs)
 
 
 def origin_of(config: EMPLConfig) -> Origin:
