@@ -104,7 +104,7 @@ class Export:
 
     def _views(self) -> dict[str, list[str]]:
         """For each view of a product, its label in each column of the probabilities."""
-        if not isinstance(self.head, ProductHead):
+        if not isinstance(self.head, ProductHead) or self.head.by_name is not None:  # a name may be no pair
             return {}
         heads: Any = self.head.views
         views = zip(self.adapter.views, heads, self.head.indices.tolist(), strict=True)
