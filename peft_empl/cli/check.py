@@ -9,10 +9,12 @@ from .common import (
     DATA_FLAGS,
     add_data_flags,
     add_device_flags,
+    add_group_flag,
     add_output_flag,
     percent,
     print_figures,
     print_table,
+    span,
     tag_rows,
 )
 
@@ -21,6 +23,7 @@ LISTED = 10
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_data_flags(parser, required=True, learns=True)
+    add_group_flag(parser)
     parser.add_argument("--model", help="a CLIP or SigLIP id or folder (default: google/siglip-base-patch16-224)")
     parser.add_argument("--unlabelled", metavar="DIR", help="images from which to pick those to label next")
     add_output_flag(parser, "--report", "FILE.html", "write a page on which to look at them and fix labels")
@@ -32,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from ..review.checking import check
 
     names = ("model", "unlabelled", "report", "overwrite", "descriptions", "device", "dtype", "backend", *DATA_FLAGS)
-    findings = check(args.dataset, **{name: getattr(args, name) for name in names})
+    findings = check(args.dataset, group_column=args.group_column, **{name: getattr(args, name) for name in names})
     if args.json:
         print(json.dumps(findings))
         return
@@ -66,18 +69,18 @@ def _print_findings(findings: dict[str, Any]) -> None:
 
 
 def _print_trust(findings: dict[str, Any]) -> None:
-    low, high = findings["interval"]
-    print(f"Estimated accuracy: {percent(findings['accuracy'])} (95% interval {100 * low:.0f} to {100 * high:.0f})")
+    print(f"Estimated accuracy: {percent(findings['accuracy'])} (95% interval {span(findings['interval'])})")
     print(f"Zero-shot: {percent(findings['zero_shot_accuracy'])}")
-    print(f"Each of {findings['images']} images was scored without itself and its near copies.\n")
+    print(f"Each of {findings['images']} images was scored without itself and its group or near copies.\n")
     print_table([["class", "recall"], *([name, percent(value)] for name, value in findings["recall"].items())])
     _section(
         ["most confused", "images"], [[" / ".join(one["classes"]), str(one["images"])] for one in findings["confused"]]
     )
     rows = [
-        [str(one["min_score"]), percent(one["answered"]), percent(one["accuracy"])] for one in findings["thresholds"]
+        [str(one["min_score"]), percent(one["answered"]), percent(one["accuracy"]), span(one["interval"])]
+        for one in findings["thresholds"]
     ]
-    _section(["--min_score", "answered", "of those, right"], rows)
+    _section(["--min_score", "answered", "of those, right", "95% interval"], rows)
 
 
 def _section(header: list[str], rows: list[list[str]]) -> None:

@@ -70,6 +70,10 @@ def add_data_flags(
     parser.add_argument("--classes", nargs="+", metavar="NAME", help=classes)
 
 
+def add_group_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--group_column", metavar="NAME", help="the item, patient or video that a row belongs to")
+
+
 def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt_only", action="store_true", help="ignore the class statistics")
     parser.add_argument("--samples", type=int, help="sampled prediction with this many prompts (the paper has 8)")
@@ -149,7 +153,7 @@ def _copies_with_other_classes(adapter: "Adapter", folder: Path) -> list[str]:
 
 
 def print_figures(figures: dict[str, Any], title: str, results: Sequence["Result"] = ()) -> None:
-    intervals = {one.metric: f"{100 * one.figure.low:.0f} to {100 * one.figure.high:.0f}" for one in results}
+    intervals = {one.metric: span(one.figure[1:]) for one in results}
     rows = [[title, "zero-shot", "tuned", "95% interval" if intervals else ""]]
     for metric, name in METRICS.items():
         if figures.get(metric) is not None:
@@ -169,6 +173,10 @@ def tag_rows(figures: dict[str, Any]) -> list[list[str]]:
 
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{100 * value:.1f}%"
+
+
+def span(interval: Sequence[float] | None, form: str = ".0f") -> str:
+    return " to ".join(format(100 * bound, form) for bound in interval) if interval else "-"
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

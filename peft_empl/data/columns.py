@@ -39,6 +39,7 @@ class ReadOptions:
     #: Empty if every label is to be taken whole.
     label_separator: str | None = None
     dataset_config: str | None = None
+    group_column: str | None = None
     #: Not a flag, but set for a multi-label adapter: the labels are tags, even if no row has two.
     as_tags: bool = False
 
@@ -78,6 +79,19 @@ def label_columns_of(rows: Dataset, wanted: str | None, image_column: str) -> li
 
 def review_column_of(rows: Dataset) -> str | None:
     return next((name for name in rows.column_names if plain(name) == plain(REVIEW_COLUMN)), None)
+
+
+def without_groups(rows: Dataset, options: ReadOptions) -> Dataset:
+    """So that the column of groups is never taken for that of labels."""
+    others = {plain(options.group_column or "")} - {plain(options.label_column or "")}
+    return rows.remove_columns([name for name in rows.column_names if plain(name) in others])
+
+
+def group_names(rows: Dataset, wanted: str | None) -> list[str]:
+    """Empty for a row of no group. A spreadsheet may have turned `A7` into `a7`, or `7` into `7.0`."""
+    cells = rows[_choose(rows, wanted, [], [], [], "group")] if wanted else [None] * len(rows)
+    names = ("" if cell is None or cell != cell else str(cell) for cell in cells)
+    return [name.strip().casefold().removesuffix(".0") for name in names]
 
 
 def undecoded(rows: Dataset, column: str) -> Dataset:

@@ -74,13 +74,19 @@ class FeatureSet(WithLabels):
     #: Empty for images without labels.
     labels: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
     classes: Sequence[str] = ()
+    known_groups: Tensor | None = None
+
+    @property
+    def groups(self) -> Tensor:
+        """(images,): equal for images that belong together, such as those of one item."""
+        return self.ids if self.known_groups is None else self.known_groups
 
     def __len__(self) -> int:
         return len(self.features)
 
     def select(self, rows: Tensor) -> "FeatureSet":
         labels = self.labels[rows] if self.classes else self.labels
-        return FeatureSet(self.features[rows], self.ids[rows], labels, self.classes)
+        return FeatureSet(self.features[rows], self.ids[rows], labels, self.classes, self.groups[rows])
 
     def without_empty_classes(self) -> "FeatureSet":
         present = self.counts > 0

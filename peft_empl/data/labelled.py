@@ -12,7 +12,16 @@ from torch import Tensor
 
 from ..cache import digest
 from ..messages import counted, some
-from .columns import FEATURE_COLUMN, MissingDataError, ReadOptions, image_column_of, undecoded
+from ..numerics import first_occurrences
+from .columns import (
+    FEATURE_COLUMN,
+    MissingDataError,
+    ReadOptions,
+    group_names,
+    image_column_of,
+    undecoded,
+    without_groups,
+)
 from .decisions import Decision, ids_of_dropped, read_decisions, without_dropped
 from .features import FeatureSet, ImageEncoder, WithLabels, id_of
 from .images import ImageSource, UnreadableImageError, all_causes, path_of
@@ -27,6 +36,7 @@ class LabelledImages(WithLabels):
     classes: list[str]
     labels: Tensor
     positions: Tensor  # (images,): each row's place in its source
+    groups: Tensor  # (images,): equal for the rows of one item, whichever column of labels is read
     #: The source's names for the columns that were read.
     columns: tuple[str, ...] = ()
     #: Classes of the source that are not in `classes`. EMPL must not draw them as unseen names.
@@ -35,6 +45,7 @@ class LabelledImages(WithLabels):
     decisions: Mapping[int, Decision] = field(default_factory=dict)
     #: The ids of the dropped images, in any split, which must stay out of a pool too.
     dropped: frozenset[int] = frozenset()
+    noun, title = "class", "Classes"
 
     @classmethod
     def of(cls, source: "Rows | LabelledImages", options: ReadOptions | None = None) -> "LabelledImages":
@@ -49,7 +60,10 @@ class LabelledImages(WithLabels):
         decisions = read_decisions(rows)
         dropped = ids_of_dropped(rows, image_column)
         rows, positions = without_dropped(undecoded(rows, image_column), decisions)
-        labels = read_labels(rows, image_column, options)
+        labels = read_labels(without_groups(rows, options), image_column, options)
+        firsts: dict[str | int, int] = {}
+        named = zip(group_names(rows, options.group_column), positions, strict=True)
+        groups = torch.tensor([firsts.setdefault(name or place, place) for name, place in named])
 
         images = rows.select_columns(image_column).rename_columns({image_column: "image"})
         labelled = torch.tensor([names is not None for names in labels.named])
@@ -58,7 +72,8 @@ class LabelledImages(WithLabels):
         if not labelled.all():
             warnings.warn(f"Left out {int((~labelled).sum())} of {len(rows)} rows, which have no label.", stacklevel=2)
         columns = (image_column, *labels.columns)
-        whole = cls(images, labels.classes, labels.as_tensor(), torch.tensor(positions), columns)
+        kind = TaggedImages if labels.are_tags else cls
+        whole = kind(images, labels.classes, labels.as_tensor(), torch.tensor(positions), groups, columns)
         return replace(whole, decisions=decisions, dropped=dropped).select(labelled)
 
     def is_confirmed(self, row: int) -> bool:
@@ -75,8 +90,11 @@ class LabelledImages(WithLabels):
         return path_of(self.images[row]) or f"row {int(self.positions[row])}"
 
     def label_of(self, row: int) -> str | list[str]:
-        label = self.labels[row]
-        return [self.classes[index] for index in label.nonzero()[:, 0]] if self.multi_label else self.classes[label]
+        return np.array(self.classes)[self.labels[row].numpy()].tolist()
+
+    @property
+    def size(self) -> str:
+        return f"{counted(len(self), 'image')} of {counted(int(self.counts.count_nonzero()), self.noun)}"
 
     @property
     def holds_features(self) -> bool:
@@ -92,7 +110,7 @@ class LabelledImages(WithLabels):
             if unreadable:
                 raise UnreadableImageError(all_causes(self.images, unreadable))
         self._warn_of_two_labels(encoded.ids)
-        return replace(encoded, labels=self.labels, classes=self.classes)
+        return replace(encoded, labels=self.labels, classes=self.classes, known_groups=self.groups)
 
     def _warn_of_two_labels(self, ids: Tensor) -> None:
         first_rows, places = np.unique(ids.numpy(), return_index=True, return_inverse=True)[1:]
@@ -123,7 +141,9 @@ class LabelledImages(WithLabels):
         if mask.all():
             return self
         rows = self.rows.select(mask.nonzero()[:, 0].tolist(), keep_in_memory=True)
-        return replace(self, rows=rows, labels=self.labels[mask], positions=self.positions[mask])
+        return replace(
+            self, rows=rows, labels=self.labels[mask], positions=self.positions[mask], groups=self.groups[mask]
+        )
 
     def find(self, names: Sequence[str]) -> list[int | None]:
         """For each name, the class of exactly that label, else the one that is only typed another way."""
@@ -138,10 +158,7 @@ class LabelledImages(WithLabels):
         return [exact.get(name, alike.get(read_as_words(name), alike.get(same_label(name)))) for name in names]
 
     def keep(self, classes: Sequence[str], allow_new: bool = False) -> "LabelledImages":
-        """The rows of these classes, labelled in this order. With `allow_new`, a class may have no rows.
-
-        Tags keep every row: one that has none of them is their negative.
-        """
+        """The rows of these classes, labelled in this order. With `allow_new`, a class may have no rows."""
         sources = self.find(classes)
         if None in sources and not allow_new:
             known = some(self.classes, 20)
@@ -152,12 +169,11 @@ class LabelledImages(WithLabels):
         moves = {source: target for target, source in enumerate(sources) if source is not None}
         names = list(classes) if allow_new else [self.classes[source] for source in sources if source is not None]
         left_out = self.left_out + [name for index, name in enumerate(self.classes) if index not in moves]
-        if self.multi_label:
-            tags = torch.zeros(len(self), len(classes), dtype=torch.bool)
-            tags[:, list(moves.values())] = self.labels[:, list(moves)]
-            return replace(self, classes=names, labels=tags, left_out=left_out)
+        return replace(self._moved(moves, len(classes)), classes=names, left_out=left_out)
+
+    def _moved(self, moves: Mapping[int, int], count: int) -> "LabelledImages":
         labels = torch.tensor([moves.get(index, -1) for index in range(len(self.classes))])[self.labels]
-        return replace(self, classes=names, labels=labels, left_out=left_out).select(labels >= 0)
+        return replace(self, labels=labels).select(labels >= 0)
 
     def without_empty_classes(self) -> "LabelledImages":
         return self.keep([name for name, count in zip(self.classes, self.counts.tolist(), strict=True) if count])
@@ -179,25 +195,51 @@ class LabelledImages(WithLabels):
             warnings.warn(f"Fewer than {shots} images, so all are used: {some(short)}.", stacklevel=2)
         return self.select(chosen)
 
+    def test_sample(self, count: int, seed: int) -> "LabelledImages":
+        with warnings.catch_warnings(action="ignore"):
+            return self.sample(max(count // len(self.classes), 1), seed)
+
     def hold_out(self, fraction: float, seed: int) -> tuple["LabelledImages", "LabelledImages"]:
-        """The rows to train on and those set aside. Every class keeps an image to train on."""
-        if not 0 < fraction < 1:
-            raise ValueError(f"`holdout` must be a fraction between 0 and 1, not {fraction}.")
+        """The rows to train on and those set aside. Groups stay whole, and every class keeps an image to train on."""
         aside = torch.zeros(len(self), dtype=torch.bool)
         by_class = [*self._shuffled_by_class(seed), _shuffled(self.untagged.nonzero()[:, 0], seed)]
         for rows in by_class:
-            missing = max(round(fraction * len(rows)), 1) - int(aside[rows].sum())
-            aside[rows[~aside[rows]].flip(0)[: max(missing, 0)]] = True
+            if len(free := self.groups[rows[~aside[rows]]].flip(0)):
+                groups = free[first_occurrences(free)]
+                sizes = free.bincount()[groups]
+                wanted, taken = round(fraction * len(rows)), int(aside[rows].sum())
+                missing = wanted - taken if taken else max(wanted, int(sizes.min()))
+                fits = sizes < 2 * missing  # a group is taken if that brings the class nearer to its share
+                aside |= torch.isin(self.groups, groups[fits & ((sizes * fits).cumsum(0) - sizes / 2 < missing)])
         for rows in by_class:
-            aside[rows[:1]] = False
+            if aside[rows].all():
+                aside &= ~torch.isin(self.groups, self.groups[rows[:1]])
         if not aside.any():
-            raise ValueError("`holdout` needs a class with two images or more.")
+            raise ValueError("`holdout` needs a class with two images that are neither near copies nor of one group.")
         return self.select(~aside), self.select(aside)
 
     def _shuffled_by_class(self, seed: int) -> list[Tensor]:
         rows, classes = self.pairs
         by_class = rows[classes.argsort(stable=True)].split(self.counts.tolist()) if self.classes else []
         return [_shuffled(of_class, seed) for of_class in by_class]
+
+
+class TaggedImages(LabelledImages):
+    noun, title = "tag", "Tags"
+
+    @property
+    def size(self) -> str:
+        return f"{super().size}, {int(self.untagged.sum()):,} with no tag"
+
+    def _moved(self, moves: Mapping[int, int], count: int) -> LabelledImages:
+        """Every row stays: one that has none of the tags is their negative."""
+        tags = torch.zeros(len(self), count, dtype=torch.bool)
+        tags[:, list(moves.values())] = self.labels[:, list(moves)]
+        return replace(self, labels=tags)
+
+    def test_sample(self, count: int, seed: int) -> LabelledImages:
+        """A tag's precision depends on how rare it is, so all rows are equally likely."""
+        return self.select(_shuffled(torch.arange(len(self)), seed) < count)
 
 
 def _shuffled(rows: Tensor, seed: int) -> Tensor:

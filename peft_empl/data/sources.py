@@ -52,17 +52,13 @@ def describe(splits: dict[str, LabelledImages]) -> str:
     """The line with which a run says what it has read."""
     sizes = "; ".join(f"{name}: {_size_of(data)}" for name, data in splits.items())
     first = next(iter(splits.values()))
-    names = f"{'Tags' if first.multi_label else 'Classes'}: {some(first.classes, 5) or 'none'}"
+    names = f"{first.title}: {some(first.classes, 5) or 'none'}"
     return f"Read {sizes}. {names}. Columns: {some(first.columns, 5)}."
 
 
 def _size_of(data: LabelledImages) -> str:
-    images, present = counted(len(data), "image"), int((data.counts > 0).sum())
     dropped = sum(decision.is_dropped for decision in data.decisions.values())
-    besides = f" ({dropped:,} more dropped in review)" if dropped else ""
-    if not data.multi_label:
-        return f"{images} of {counted(present, 'class')}{besides}"
-    return f"{images} of {counted(present, 'tag')}, {int(data.untagged.sum()):,} with no tag{besides}"
+    return data.size + (f" ({dropped:,} more dropped in review)" if dropped else "")
 
 
 def read_training_rows(source: Source, options: ReadOptions, classes: Sequence[str] | None = None) -> LabelledImages:
@@ -124,7 +120,7 @@ def read_training_data(
         test_split, test = found[0], _of_trained_classes(*found, train)
     _warn_of_unused({name: other for name, other in others.items() if name != test_split})
     if test and len(test) > MAX_TEST_IMAGES:
-        test, test_split = _sample_of(test, seed), f"{test_split} (a sample)"
+        test, test_split = test.test_sample(MAX_TEST_IMAGES, seed), f"{test_split} (a sample)"
     train = train if shots is None else train.sample(shots, seed)
     return TrainingData(_name_of(source), train, test or None, test_split if test else None)
 
@@ -143,18 +139,12 @@ def _held_out(splits: Splits, options: ReadOptions) -> tuple[str, LabelledImages
     return None
 
 
-def _sample_of(test: LabelledImages, seed: int) -> LabelledImages:
-    if test.multi_label:  # a tag's precision depends on how rare it is, so all rows are equally likely
-        return test.select(torch.randperm(len(test), generator=torch.Generator().manual_seed(seed)) < MAX_TEST_IMAGES)
-    with warnings.catch_warnings(action="ignore"):
-        return test.sample(max(MAX_TEST_IMAGES // len(test.classes), 1), seed)
-
-
 def _of_trained_classes(split: str, test: LabelledImages, train: LabelledImages) -> LabelledImages:
     wanted = set(test.find([*train.classes, *train.left_out]))
     if strangers := [index for index, count in enumerate(test.counts.tolist()) if count and index not in wanted]:
-        images, names = int(test.counts[strangers].sum()), some(test.classes[index] for index in strangers)
-        what = "tags" if test.multi_label else f"{counted(images, 'image')} of classes"
+        rows, classes = test.pairs
+        images = counted(len(rows[torch.isin(classes, torch.tensor(strangers))].unique()), "image")
+        what, names = f"{images} of {test.title.lower()}", some(test.classes[index] for index in strangers)
         warnings.warn(f"The {split} split has {what} that are not trained, left out: {names}.", stacklevel=2)
     return test.keep(train.classes, allow_new=True)
 

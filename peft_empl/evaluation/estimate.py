@@ -10,14 +10,13 @@ from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Result
 from ..data.features import FeatureSet
 from ..heads.classes import ClassHead, ClassModel
-from ..heads.copies import copy_groups
+from ..heads.copies import joined_groups
 from ..heads.folds import even_sample, fold_without, held_out_rows
 from ..heads.head import NameFeatures
 from ..heads.regression import draw_features
 from ..heads.tags import TrainedTagHead, left_out_tags, some_rows
 from ..messages import some
 from ..numerics import first_occurrences
-from .metrics import wilson
 from .report import Scores, scores_of
 
 #: At most so many draws stand in for a class's images that are counted but not at hand.
@@ -35,8 +34,7 @@ class LeftOutScores:
     rows: Tensor
     data: FeatureSet
     logits: Tensor
-    #: Each row's group of near copies, and whether its class still has an image once that group is left out.
-    groups: Tensor
+    #: Whether each row's class still has an image once the row's group is left out.
     judged: Tensor
 
 
@@ -58,15 +56,16 @@ def left_out_scores(model: AdaptedModel, view: str, data: FeatureSet, max_rows: 
     scoring = Scoring(samples=0, view=view, pooled_only=pooled_only)
     head = model.view_head(names, scoring, tuned=model.frozen_features(names, opening)).cpu()
     assert isinstance(head, TrainedTagHead)
-    outputs, groups = left_out_tags(x, data.labels[rows], learned.weights.ridge)
+    groups = joined_groups(x, data.labels[rows], data.groups[rows])
+    outputs = left_out_tags(x, data.labels[rows], learned.weights.ridge, groups)
     judged = torch.ones(len(rows), dtype=torch.bool)
-    return LeftOutScores(rows, data.select(rows), head.held_out(x, outputs), groups, judged)
+    return LeftOutScores(rows, replace(data.select(rows), known_groups=groups), head.held_out(x, outputs), judged)
 
 
 def _of_classes(
     model: AdaptedModel, learned: ClassModel, texts: NameFeatures, data: FeatureSet, rows: Tensor, x: Tensor
 ) -> LeftOutScores:
-    groups = copy_groups(x, data.labels[rows])
+    groups = joined_groups(x, data.labels[rows], data.groups[rows])
     others, other_labels = _stand_ins(model, learned, data)
     x, labels = torch.cat([x, others]), torch.cat([data.labels[rows], other_labels])
     every_group = torch.cat([groups, torch.arange(len(rows), len(x))])
@@ -77,7 +76,9 @@ def _of_classes(
         statistics = fold_without(held_out, x, labels, len(data.classes), block_sizes).statistics
         logits[held_out] = ClassHead.among_all(texts, replace(learned, statistics=statistics))(x[held_out]).float()
         judged[held_out] = True
-    return LeftOutScores(rows, data.select(rows), logits[: len(rows)], groups, judged[: len(rows)])
+    return LeftOutScores(
+        rows, replace(data.select(rows), known_groups=groups), logits[: len(rows)], judged[: len(rows)]
+    )
 
 
 def _stand_ins(model: AdaptedModel, learned: ClassModel, data: FeatureSet) -> tuple[Tensor, Tensor]:
@@ -97,17 +98,14 @@ def _stand_ins(model: AdaptedModel, learned: ClassModel, data: FeatureSet) -> tu
 def estimate(
     model: AdaptedModel, view: str, left_out: LeftOutScores, dataset: str
 ) -> tuple[Scores, list[Result]] | None:
-    """None where no class has two unlike images. Near copies count once toward the interval of accuracy."""
+    """None where no class has two unlike images."""
     data, judged = left_out.data, left_out.judged
     if not judged.any():
         return None
     if alone := [data.classes[label] for label in data.labels[~judged].unique()]:
-        warnings.warn(f"The estimate lacks classes with one image, or near copies of one: {some(alone)}.", stacklevel=2)
-    logits, independent = left_out.logits[judged], len(left_out.groups[judged].unique())
+        warnings.warn(
+            f"The estimate lacks classes with one image, near copies of one, or one group: {some(alone)}.", stacklevel=2
+        )
+    logits = left_out.logits[judged]
     scores = scores_of(model, data.select(judged), logits, logits >= 0, view)
-    return scores, [
-        one._replace(figure=wilson(one.figure.value, independent), zero_shot=wilson(one.zero_shot.value, independent))
-        if one.metric == "accuracy"
-        else one
-        for one in scores.results(dataset, None)
-    ]
+    return scores, scores.results(dataset, None)

@@ -83,23 +83,40 @@ def consistency_rate(scores: np.ndarray, present: np.ndarray, similarity: np.nda
     return float(np.mean(confused)) if confused else None
 
 
-def wilson(share: float, count: float) -> Figure:
-    """For a share of independent images. It stays honest near 0 and 1."""
+def effective_count(groups: np.ndarray) -> float:
+    """How many independent images these are worth, if those of a group are right or wrong together (Kish)."""
+    return len(groups) ** 2 / max(int(np.square(np.unique_counts(groups).counts).sum()), 1)
+
+
+def wilson(share: float, groups: np.ndarray) -> Figure:
+    """For a share of the images, given each one's group. It stays honest near 0 and 1."""
+    count = effective_count(groups)
     centre, scale = share + Z**2 / (2 * count), 1 + Z**2 / count
     margin = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
     return Figure(share, max(min((centre - margin) / scale, share), 0), min(max((centre + margin) / scale, share), 1))
 
 
-def jackknife(measure: Callable[[np.ndarray], dict[str, Any]], names: Sequence[str], count: int) -> dict[str, Figure]:
-    """For any metrics of a mask of rows, from how they move when a tenth of the rows is left out."""
-    whole = measure(np.ones(count, dtype=bool))
-    if count < FOLDS:
-        return {name: Figure(whole[name], 0, 1) for name in names}
-    folds = np.random.default_rng(0).permutation(count) % FOLDS
+def paired_gain(before: np.ndarray, after: np.ndarray, groups: np.ndarray) -> Figure:
+    """Of the share of images that are right. Bonett and Price's interval, which adds one image won and one lost."""
+    count = effective_count(groups)
+    won, lost = ((count * changed.mean() + 1) / (count + 2) for changed in (after & ~before, before & ~after))
+    margin = Z * math.sqrt((won + lost - (won - lost) ** 2) / (count + 2))
+    return Figure(after.mean() - before.mean(), max(won - lost - margin, -1), min(won - lost + margin, 1))
+
+
+def jackknife(
+    measure: Callable[[np.ndarray], dict[str, Any]], names: Sequence[str], groups: np.ndarray, least: float = 0
+) -> dict[str, Figure]:
+    """For any metrics of a mask of rows, up to 1, from how they move when a tenth of the groups is left out."""
+    whole = measure(np.ones(len(groups), dtype=bool))
+    distinct, group_of = np.unique_inverse(groups)
+    if len(distinct) < FOLDS:
+        return {name: Figure(whole[name], least, 1) for name in names}
+    folds = np.random.default_rng(0).permutation(len(distinct))[group_of] % FOLDS
     partial = [measure(folds != fold) for fold in range(FOLDS)]
     margins = {name: T_OF_TEN_FOLDS * math.sqrt((FOLDS - 1) * np.var([one[name] for one in partial])) for name in names}
     return {
-        name: Figure(whole[name], max(whole[name] - margins[name], 0), min(whole[name] + margins[name], 1))
+        name: Figure(whole[name], max(whole[name] - margins[name], least), min(whole[name] + margins[name], 1))
         for name in names
     }
 

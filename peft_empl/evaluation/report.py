@@ -13,16 +13,24 @@ from torch import Tensor
 
 from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Figure, Result
+from ..backbones.layers import POOLED
 from ..data.features import FeatureSet
+from ..heads.copies import joined_groups
 from ..heads.tags import best_threshold
+from ..heads.tasks import task_of
 from ..losses.learners import ranking_loss
 from ..numerics import unit
 from ..prompts.names import ClassList
-from .metrics import Classification, consistency_rate, jackknife, multi_label_metrics, tag_metrics, wilson
+from . import metrics
+
+THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
+CONFUSED_PAIRS = 5
 
 
 @dataclass(frozen=True)
 class Scores(ABC):
+    """Intervals take the images of a group as one."""
+
     data: FeatureSet
     logits: Tensor
     zero_shot_logits: Tensor
@@ -40,6 +48,17 @@ class Scores(ABC):
     def zero_shot(self) -> "Scores":
         return replace(self, logits=self.zero_shot_logits)
 
+    def answers(self) -> list[str | list[str]]:
+        names = np.array(self.data.classes)
+        return [names[decision].tolist() for decision in self.decisions().numpy()]
+
+    def right(self) -> np.ndarray:
+        return (self.decisions() == self.data.labels).view(len(self.data), -1).all(1).numpy()
+
+    def findings(self) -> dict[str, Any]:
+        """What `check` shows."""
+        return self.figures()
+
     @abstractmethod
     def metrics(self) -> dict[str, Any]: ...
 
@@ -50,28 +69,56 @@ class Scores(ABC):
     def loss(self) -> float: ...
 
     @abstractmethod
-    def mistakes(self) -> dict[int, str | list[str]]:
-        """The rows whose answer is wrong, each with that answer."""
+    def decisions(self) -> Tensor:
+        """The answers, in the form of the labels."""
+
+    @abstractmethod
+    def gain_over(self, before: Any) -> Figure:
+        """In the first of the headlines, over scores of this kind on the same images."""
 
 
 class ClassScores(Scores):
     def metrics(self) -> dict[str, Any]:
-        metrics = Classification().compute(predictions=self.logits.softmax(-1), references=self.data.labels)
-        confusion = metrics["confusion"].tolist()
+        found = metrics.Classification().compute(predictions=self.logits.softmax(-1), references=self.data.labels)
+        confusion = found["confusion"].tolist()
         recalls = [row[index] / sum(row) if any(row) else None for index, row in enumerate(confusion)]
-        return {**metrics, "confusion": confusion, "per_class": dict(zip(self.data.classes, recalls, strict=True))}
+        return {**found, "confusion": confusion, "per_class": dict(zip(self.data.classes, recalls, strict=True))}
 
     def headlines(self) -> dict[str, Figure]:
-        return {"accuracy": wilson((self.logits.argmax(1) == self.data.labels).float().mean().item(), len(self.data))}
+        return {"accuracy": metrics.wilson(self.right().mean().item(), self.data.groups.numpy())}
+
+    def findings(self) -> dict[str, Any]:
+        figures, classes = self.figures(), self.data.classes
+        confusion = torch.tensor(figures["confusion"])
+        mistakes = (confusion + confusion.T).triu(1).flatten().topk(min(CONFUSED_PAIRS, len(classes)))
+        return {
+            **{name: figures[name] for name in ("images", "accuracy", "zero_shot_accuracy", "confusion")},
+            "recall": figures["per_class"],
+            "confused": [
+                {"classes": [classes[index] for index in divmod(place, len(classes))], "images": images}
+                for images, place in zip(mistakes.values.tolist(), mistakes.indices.tolist(), strict=True)
+                if images
+            ],
+            "thresholds": [self._above(min_score) for min_score in THRESHOLDS],
+        }
+
+    def _above(self, min_score: float) -> dict[str, Any]:
+        if not (answered := self.best_scores() >= min_score).any():
+            return {"min_score": min_score, "answered": 0.0, "accuracy": None, "interval": None}
+        accuracy, *interval = metrics.wilson(self.right()[answered].mean().item(), self.data.groups.numpy()[answered])
+        return {"min_score": min_score, "answered": answered.mean().item(), "accuracy": accuracy, "interval": interval}
+
+    def best_scores(self) -> np.ndarray:
+        return self.logits.softmax(1).amax(1).double().numpy()
 
     def loss(self) -> float:
         return F.cross_entropy(self.logits, self.data.labels).item()
 
-    def mistakes(self) -> dict[int, str | list[str]]:
-        chosen = self.logits.argmax(1)
-        return {
-            row: self.data.classes[int(chosen[row])] for row in (chosen != self.data.labels).nonzero()[:, 0].tolist()
-        }
+    def decisions(self) -> Tensor:
+        return self.logits.argmax(1)
+
+    def gain_over(self, before: Scores) -> Figure:
+        return metrics.paired_gain(before.right(), self.right(), self.data.groups.numpy())
 
 
 @dataclass(frozen=True)
@@ -86,35 +133,39 @@ class TagScores(Scores):
 
     def metrics(self) -> dict[str, Any]:
         scores, present = self.logits.numpy(), self.data.labels.numpy()
-        ranking = multi_label_metrics(scores, present)
-        ranking["consistency_rate"] = consistency_rate(scores, present, self.similarity.numpy())
-        decisions = tag_metrics(self.answered.numpy(), present)
+        ranking = metrics.multi_label_metrics(scores, present)
+        ranking["consistency_rate"] = metrics.consistency_rate(scores, present, self.similarity.numpy())
+        decisions = metrics.tag_metrics(self.answered.numpy(), present)
         each = zip(self.data.classes, decisions.pop("per_tag"), ranking.pop("average_precisions"), strict=True)
         return {**decisions, **ranking, "per_class": {tag: {**own, "average_precision": ap} for tag, own, ap in each}}
 
     def headlines(self) -> dict[str, Figure]:
-        scores, answered, present = (one.numpy() for one in (self.logits, self.answered, self.data.labels))
+        return metrics.jackknife(self._of_rows, ["f1", "map"], self.data.groups.numpy())
 
-        def measure(rows: np.ndarray) -> dict[str, Any]:
-            return tag_metrics(answered[rows], present[rows]) | multi_label_metrics(scores[rows], present[rows])
-
-        return jackknife(measure, ["f1", "map"], len(scores))
+    def _of_rows(self, rows: np.ndarray) -> dict[str, Any]:
+        scores, answered, present = (one.numpy()[rows] for one in (self.logits, self.answered, self.data.labels))
+        return metrics.tag_metrics(answered, present) | metrics.multi_label_metrics(scores, present)
 
     def loss(self) -> float:
         return ranking_loss(self.logits, self.data.labels).item()
 
-    def mistakes(self) -> dict[int, str | list[str]]:
-        wrong = (self.answered != self.data.labels).any(1).nonzero()[:, 0].tolist()
-        return {row: [self.data.classes[tag] for tag in self.answered[row].nonzero()[:, 0]] for row in wrong}
+    def decisions(self) -> Tensor:
+        return self.answered
+
+    def gain_over(self, before: "TagScores") -> Figure:
+        def gain(rows: np.ndarray) -> dict[str, float]:
+            return {"f1": self._of_rows(rows)["f1"] - before._of_rows(rows)["f1"]}
+
+        return metrics.jackknife(gain, ["f1"], self.data.groups.numpy(), least=-1)["f1"]
 
 
 def score(model: AdaptedModel, data: FeatureSet, **options: Any) -> Scores:
     """Among the data's classes. The options are those of `Scoring`."""
-    if len(data.classes) < 2 and not data.multi_label:
+    if len(data.classes) < task_of(data.labels).fewest_classes:
         raise ValueError(f"Evaluation needs two classes or more; the data has only {data.classes[0]!r}.")
     if not data.counts.any():
         raise ValueError("The data has no image of these classes.")
-    head = model.head_for(data.classes, Scoring(**options, pooled_only=model.has_pooled_only(data.features)))
+    head = model.head_for(data.classes, replace(Scoring(**options), pooled_only=model.has_pooled_only(data.features)))
     logits = model.run(head, data.features)
     return scores_of(model, data, logits, head.probabilities(logits) >= 0.5, options.get("view"))
 
@@ -142,6 +193,15 @@ def among_all_classes(model: AdaptedModel, data: FeatureSet, view: str | None = 
             labels = [typed.get(place, name.label) for place, name in enumerate(classes.names)]
             return replace(data, classes=labels, labels=torch.tensor(places)[data.labels])
     return data
+
+
+def scaled_features(model: AdaptedModel, data: FeatureSet) -> Tensor:
+    layers = POOLED if model.has_pooled_only(data.features) else model.layers
+    return layers.scaled(data.features, model.backbone.feature_size)
+
+
+def with_copies_grouped(model: AdaptedModel, data: FeatureSet) -> FeatureSet:
+    return replace(data, known_groups=joined_groups(scaled_features(model, data), data.labels, data.groups))
 
 
 def unseen_rows(data: FeatureSet, trained_ids: Tensor) -> Tensor:

@@ -18,8 +18,10 @@ from ..data.labelled import LabelledImages
 from ..data.sources import read_test_rows
 from ..data.splits import ReadOptions, load_splits
 from ..heads.filter import as_filter
+from ..heads.tasks import task_of
 from ..messages import some
-from .report import ClassScores, among_all_classes, score, unseen_rows
+from .report import ClassScores, Scores, among_all_classes, score, unseen_rows, with_copies_grouped
+from .thresholds import promise
 
 
 class Test:
@@ -57,37 +59,67 @@ class Test:
                 "The data has no test split. If the adapter trained on it, this is training accuracy.", stacklevel=2
             )
 
-    def run(self, list_mistakes: bool = False) -> tuple[dict[str, Any], list[Result]]:
-        model, scoring = self.model, self.scoring
-        data = self.rows.encode(self.encoder)
-        if self.split != "train" and torch.isin(data.ids, model.adapter.image_ids).all():
+    def run(
+        self,
+        list_mistakes: bool = False,
+        max_error: float | None = None,
+        against: tuple[AdaptedModel, ImageEncoder] | None = None,
+    ) -> tuple[dict[str, Any], list[Result]]:
+        model, other = self.model, against[0] if against else self.model
+        if other.adapter.task is not model.adapter.task or self._is_filter(other) != self._is_filter(model):
+            raise ValueError("`--against` needs two adapters of one kind: of classes, of tags or filters.")
+        if max_error is not None:
+            self._check_can_promise(max_error)
+        rows, data = self.rows, self.rows.encode(self.encoder)
+        trained = torch.cat([model.adapter.image_ids, other.adapter.image_ids])
+        if (self.split != "train" or max_error or against) and torch.isin(data.ids, trained).all():
             raise ValueError(f"Every image of the split {self.split!r} is a training image, so it is no test.")
-        unseen = unseen_rows(data, model.adapter.image_ids)
-        rows = self.rows
-        if unseen.any():
+        if (unseen := unseen_rows(data, trained)).any():
             rows, data = rows.select(unseen), data.select(unseen)
-        options = {"prompt_only": scoring.prompt_only, "samples": scoring.samples}
-        among = data if self.has_choice else among_all_classes(model, data, scoring.view)
-        of_filter = None if self.has_choice else _filter_scores(model, data, scoring)
-        scores = of_filter or score(model, among, view=scoring.view, **options)
+        data = with_copies_grouped(model, data)
+        scores = self._scores(model, data)
         figures = {"split": self.split, **scores.figures()}
 
         for view, of_view in self.by_view.items():
             labels = of_view.labels[torch.isin(of_view.positions, rows.positions)]
             alone = among_all_classes(model, replace(data, labels=labels, classes=of_view.classes), view)
-            figures.setdefault("views", {})[view] = score(model, alone, view=view, **options).figures()
+            figures.setdefault("views", {})[view] = score(model, alone, **vars(self.scoring) | {"view": view}).figures()
         if list_mistakes:
             figures["mistakes"] = [
                 {"image": rows.name_of(row), "label": rows.label_of(row), "predicted": answer}
-                for row, answer in scores.mistakes().items()
+                for row, (answer, right) in enumerate(zip(scores.answers(), scores.right(), strict=True))
+                if not right
             ]
+        if max_error is not None:
+            assert isinstance(scores, ClassScores)
+            if not self.has_choice and len(scores.data.classes) != len(model.labels(self.scoring.view)):
+                warnings.warn("`min_score` holds where `predict` has the data's classes as `--classes`.", stacklevel=2)
+            figures |= promise(scores.best_scores(), ~scores.right(), data.groups.numpy(), max_error)
+        if against:
+            before = self._scores(other, replace(data, features=rows.encode(against[1]).features))
+            figures["against"] = _comparison(rows, before, scores)
         return figures, scores.results("", self.split)
+
+    def _is_filter(self, model: AdaptedModel) -> bool:
+        return not self.has_choice and len(model.labels(self.scoring.view)) == 1 < model.adapter.task.fewest_classes
+
+    def _check_can_promise(self, max_error: float) -> None:
+        if not 0 < max_error < 1:
+            raise ValueError(f"`--max_error` must be a share between 0 and 1, such as 0.05, not {max_error}.")
+        task_of(self.rows.labels).check_one_label("`--max_error` needs one label an image.")
+        if self._is_filter(self.model):
+            raise ValueError('`--max_error` needs two classes or more: no `--min_score` holds a filter\'s "none" back.')
+
+    def _scores(self, model: AdaptedModel, data: FeatureSet) -> Scores:
+        if self._is_filter(model) and (of_filter := _filter_scores(model, data, self.scoring)):
+            return of_filter
+        among = data if self.has_choice else among_all_classes(model, data, self.scoring.view)
+        return score(model, among, **vars(self.scoring))
 
     def _as_pairs(self, rows: LabelledImages) -> LabelledImages:
         """The rows that have a label in every view, labelled with their pair."""
         for of_view in self.by_view.values():
-            if of_view.multi_label:
-                raise ValueError("The views of a product need one label an image.")
+            task_of(of_view.labels).check_one_label("The views of a product need one label an image.")
             rows = rows.select(torch.isin(rows.positions, of_view.positions))
         labels = torch.stack(
             [one.labels[torch.isin(one.positions, rows.positions)] for one in self.by_view.values()], 1
@@ -104,6 +136,16 @@ class Test:
         return replace(rows, classes=names, labels=places, columns=columns)
 
 
+def _comparison(rows: LabelledImages, before: Scores, after: Scores) -> dict[str, Any]:
+    gain, *interval = after.gain_over(before)
+    changed = [
+        {"image": rows.name_of(row), "label": rows.label_of(row), "before": old, "after": new}
+        for row, (old, new) in enumerate(zip(before.answers(), after.answers(), strict=True))
+        if old != new
+    ]
+    return {"gain": gain, "interval": interval, "changed": changed}
+
+
 def _among(rows: LabelledImages, classes: Sequence[str]) -> LabelledImages:
     places = rows.find(classes)
     if all(place is None for place in places):
@@ -116,12 +158,11 @@ def _among(rows: LabelledImages, classes: Sequence[str]) -> LabelledImages:
 
 def _filter_scores(model: AdaptedModel, data: FeatureSet, scoring: Scoring) -> ClassScores | None:
     """A filter's class against all the others as one. None for any other adapter, or if the data lacks that class."""
-    if data.multi_label or len(model.labels(scoring.view)) != 1:
-        return None
     head = as_filter(model.head_for(None, replace(scoring, pooled_only=model.has_pooled_only(data.features))))
     own = model.adapter.views[scoring.view or min(model.adapter.views)].find(model.class_names(data.classes))
     if head is None or 0 not in own:
         return None
+    task_of(data.labels).check_one_label("Testing a filter needs one label an image.")
     is_other = data.labels != own.index(0)
     if is_other.all() or not is_other.any():
         raise ValueError(

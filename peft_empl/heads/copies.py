@@ -1,6 +1,11 @@
-"""Near copies: images so alike that one gives the other's label away, such as frames of a video."""
+"""Near copies: images so alike that one gives the other's label away, such as frames of a video.
+
+With the rows of one item, they make up the groups that every split, fold and interval keeps whole.
+"""
 
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 ROWS_AT_ONCE = 1024
@@ -8,6 +13,15 @@ ROWS_AT_ONCE = 1024
 NEAR = 0.4
 #: The bounds of that limit, over the features' mean squared length. Two frames of one traffic sign lie within 0.12.
 LIMITS = (1e-4, 0.12)
+#: Duplicates are this many times closer than near copies.
+DUPLICATE_STRICTNESS = 2.5
+
+
+def joined_groups(features: Tensor, labels: Tensor, known: Tensor) -> Tensor:
+    """Each row's group, numbered from 0. Two `known` groups become one where they share near copies."""
+    known = known.unique(return_inverse=True)[1]
+    links = coo_array((torch.ones(len(known)), (known, known[copy_groups(features, labels)])), shape=[len(known)] * 2)
+    return torch.from_numpy(connected_components(links, directed=False)[1]).long()[known]
 
 
 def copy_groups(features: Tensor, labels: Tensor, strictness: float = 1.0) -> Tensor:
@@ -15,19 +29,22 @@ def copy_groups(features: Tensor, labels: Tensor, strictness: float = 1.0) -> Te
 
     Each member of a group is near its first row, so a chain of small steps does not join a whole class.
     """
-    features = features.float()
-    lengths, groups = features.square().sum(1), torch.arange(len(features))
-    near = (NEAR * _usual_distance(features, labels) / lengths.mean() / strictness).clamp(
-        LIMITS[0], LIMITS[1] / strictness
-    )
+    features, groups = features.float(), torch.arange(len(features))
+    limit = copy_limit(features, labels, strictness)
     for rows in groups.clone().split(ROWS_AT_ONCE):
-        end = int(rows[-1]) + 1
-        close = lengths[rows, None] - 2 * features[rows] @ features[:end].T + lengths[:end] < near * lengths.mean()
+        close = torch.cdist(features[rows], features[: int(rows[-1]) + 1]) < limit
         for row in rows[close.sum(1) > 1].tolist():
             earlier = close[row - int(rows[0]), :row].nonzero()[:, 0]
             if len(leaders := earlier[groups[earlier] == earlier]):
                 groups[row] = leaders[0]
     return groups
+
+
+def copy_limit(features: Tensor, labels: Tensor, strictness: float) -> float:
+    """The distance below which two images like these are copies."""
+    length = features.square().sum(1).mean().item()
+    near = min(NEAR * _usual_distance(features, labels.unique(dim=0, return_inverse=True)[1]), LIMITS[1] * length)
+    return max(near / strictness, LIMITS[0] * length) ** 0.5
 
 
 def _usual_distance(features: Tensor, labels: Tensor) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backbones import TokenIds
 from ..backbones.layers import Layers
 from .classes import ClassHead, ClassModel
-from .copies import copy_groups
+from .copies import joined_groups
 from .folds import Fold, even_sample, fold_without, held_out_rows
 from .gate import fit_gate
 from .head import NameFeatures
@@ -53,6 +53,7 @@ def fit_class_weights(
     layers: Layers,
     opening_ids: TokenIds,
     names_are_numbers: bool = False,
+    groups: Tensor | None = None,
 ) -> ClassWeights:
     """From raw features. The frozen text stands in for the tuned, which has seen these images."""
     counts = labels.unique(return_counts=True)[1].double()
@@ -66,9 +67,10 @@ def fit_class_weights(
     present, labels = labels[rows].unique(return_inverse=True)
     frozen = texts.frozen.cpu()[present].double()
     texts = replace(texts, tuned=frozen, frozen=frozen)
+    groups = joined_groups(x, labels, rows if groups is None else groups[rows])
     folds = [
         fold_without(held_out, x, labels, len(present), layers.block_sizes(pooled_size))
-        for held_out in held_out_rows(labels, copy_groups(x, labels), FOLDS)
+        for held_out in held_out_rows(labels, groups, FOLDS)
     ]
     if not folds:
         return _fit_one_shot(x, labels, texts, weights)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backbones import TokenIds
 from ..backbones.layers import Layers
-from .copies import copy_groups
+from .copies import joined_groups
 from .head import Head, NameFeatures
 from .left_out import LeftOut
 from .logistic import fit_logistic
@@ -174,21 +174,21 @@ class TrainedTagHead(TagHead):
         return self(x) + self.output_weight * (outputs.to(x) - self.rates - self.above_rate(x))
 
 
-def left_out_tags(x: Tensor, present: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
-    """The regression's output for each image without it and its near copies, and their groups."""
-    groups = copy_groups(x, present.unique(dim=0, return_inverse=True)[1])
-    return LeftOut(x, torch.ones(len(x)), ridge, groups)(present).double(), groups
+def left_out_tags(x: Tensor, present: Tensor, ridge: float, groups: Tensor) -> Tensor:
+    """The regression's output for each image without its group."""
+    return LeftOut(x, torch.ones(len(x)), ridge, groups)(present).double()
 
 
 def fit_tag_weights(
-    features: Tensor, present: Tensor, texts: NameFeatures, layers: Layers, opening_ids: TokenIds
+    features: Tensor, present: Tensor, texts: NameFeatures, layers: Layers, opening_ids: TokenIds, groups: Tensor
 ) -> tuple[TagWeights, Tensor]:
     """The weights and each tag's offset at the lowest binary cross-entropy of left-out outputs."""
     rows, frozen = some_rows(len(features), MAX_ROWS), texts.frozen.cpu().double()
     x, targets = layers.scaled(features[rows], frozen.shape[1]), present[rows].double()
     rates = _rates(targets.sum(0), torch.tensor(len(x)))
     text, ones = texts.scale * x[:, : frozen.shape[1]].double() @ frozen.T, torch.ones_like(targets)
-    text, outputs = text - text.mean(0), left_out_tags(x, present[rows], TagWeights.ridge)[0]
+    groups = joined_groups(x, present[rows], groups[rows])
+    text, outputs = text - text.mean(0), left_out_tags(x, present[rows], TagWeights.ridge, groups)
     terms = torch.stack([text, text.mean(1, keepdim=True) * ones, outputs - rates, ones], -1)
     (a, level, b, c), offsets = fit_logistic(terms, targets, ones, rates.logit(), PRIOR_WEIGHTS, SPREADS)
 

@@ -26,6 +26,8 @@ Model = ClassModel | TagModel
 class Task(ABC):
     #: The key of an answer that `predict` returns.
     answer_key: ClassVar[str]
+    #: That make a question.
+    fewest_classes: ClassVar[int] = 2
 
     @abstractmethod
     def loss(self, step: Step) -> Tensor: ...
@@ -49,6 +51,14 @@ class Task(ABC):
     @abstractmethod
     def pairs(self, labels: Tensor) -> Tensor:
         """(labels, 2): an image's row and a class that it has."""
+
+    def check_one_label(self, refusal: str) -> None:
+        """For what has no meaning with tags."""
+        return
+
+    def closest_choice(self, probabilities: Tensor) -> Tensor:
+        """(images, options): the probabilities of each image's least certain decision."""
+        return probabilities
 
     def answer(self, names: Sequence[str], scores: Tensor, top_k: int | None, min_score: float) -> dict[str, Any]:
         """From one image's probabilities."""
@@ -85,6 +95,7 @@ class SingleLabel(Task):
 
 class Tags(Task):
     answer_key = "labels"
+    fewest_classes = 1
 
     def loss(self, step: Step) -> Tensor:
         return ranking(step)
@@ -108,6 +119,13 @@ class Tags(Task):
 
     def pairs(self, labels: Tensor) -> Tensor:
         return labels.nonzero()
+
+    def check_one_label(self, refusal: str) -> None:
+        raise ValueError(refusal)
+
+    def closest_choice(self, probabilities: Tensor) -> Tensor:
+        closest = probabilities.gather(1, (probabilities - 0.5).abs().argmin(1, keepdim=True))
+        return torch.cat([closest, 1 - closest], 1)
 
     def answer(self, names: Sequence[str], scores: Tensor, top_k: int | None, min_score: float) -> dict[str, Any]:
         present = scores.argsort(descending=True, stable=True)[: int((scores >= max(min_score, 0.5)).sum())].tolist()

@@ -15,6 +15,7 @@ from ..data.images import ImageSource, path_of
 from ..data.sources import describe, training_rows
 from ..data.splits import ReadOptions, load_splits
 from ..data.unlabelled import encode_pool, read_pool
+from ..heads.tasks import task_of
 from ..messages import some
 from ..outputs import Output
 from .findings import Findings, examine
@@ -51,7 +52,8 @@ def check(
         dtype: The image tower's precision. None: the fastest that is safe.
         backend: What runs the image tower: "torch" or "openvino".
         overwrite: Replace `report` even if it has been edited, or is not ours.
-        reading: How the dataset is read: `image_column`, `image_dir`, `label_separator` and `dataset_config`.
+        reading: How the dataset is read: `image_column`, `group_column`, `image_dir`, `label_separator` and
+            `dataset_config`.
 
     Returns:
         What `peft-empl check --json` prints.
@@ -65,7 +67,7 @@ def check(
     options = [ReadOptions(column, **reading) for column in columns] or [ReadOptions(**reading)]
     splits = load_splits(dataset, options[0])
     every = [training_rows(splits, one, classes).without_empty_classes() for one in options]
-    if any(len(rows.classes) < 2 - rows.multi_label for rows in every):
+    if any(len(rows.classes) < task_of(rows.labels).fewest_classes for rows in every):
         raise ValueError("`check` needs two classes or more.")
     if report is not None and every[0].holds_features:
         raise ValueError("The page shows images, and this dataset has only their features.")

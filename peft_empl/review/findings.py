@@ -2,30 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from ..adapter.changing.learning import add_images, set_task
 from ..adapter.model import AdaptedModel, Scoring
-from ..backbones.layers import POOLED
 from ..data.features import FeatureSet
 from ..data.labelled import LabelledImages
 from ..evaluation.estimate import LeftOutScores, estimate, left_out_scores
-from ..heads.copies import copy_groups
+from ..evaluation.report import scaled_features
+from ..heads.copies import DUPLICATE_STRICTNESS, copy_groups
 from ..heads.doubt import doubts_of_labels, doubts_of_tags
 from ..heads.picking import pick
 from ..prompts.names import ClassName
 
 VIEW = "label"
-THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
-CONFUSED_PAIRS = 5
 LEAST_TO_LABEL_NEXT = 20
-#: Duplicates are this many times closer than images that are merely left out together.
-DUPLICATE_STRICTNESS = 2.5
 #: Above this doubt, a label is more likely wrong than right.
 DOUBTFUL = 0.5
 
@@ -74,41 +68,12 @@ def learned(base: AdaptedModel, names: Sequence[ClassName], data: FeatureSet) ->
 
 def trust(model: AdaptedModel, left_out: LeftOutScores) -> dict[str, Any]:
     """Every figure is of images that were left out. They are None where no class has two unlike images."""
-    scores, results = estimate(model, VIEW, left_out, "") or (None, [])
-    first = results[0] if results else None
-    interval = first and [first.figure.low, first.figure.high]
-    if scores and left_out.data.multi_label:
-        return {**scores.figures(), "interval": interval}
-    figures = {"accuracy": first and first.figure.value, "zero_shot_accuracy": first and first.zero_shot.value}
-    return {"images": int(left_out.judged.sum()), **figures, "interval": interval, **_confusions(left_out)}
-
-
-def _confusions(left_out: LeftOutScores) -> dict[str, Any]:
-    classes, labels = left_out.data.classes, left_out.data.labels[left_out.judged]
-    (confidence, chosen), count = left_out.logits[left_out.judged].softmax(1).max(1), len(classes)
-    confusion = torch.bincount(labels * count + chosen, minlength=count**2).view(count, count)
-    mistakes = (confusion + confusion.T).triu(1).flatten().topk(min(CONFUSED_PAIRS, count))
-
-    def share(mask: Tensor) -> float | None:
-        return mask.double().mean().item() if len(mask) else None
-
-    return {
-        "recall": {name: share(chosen[labels == index] == index) for index, name in enumerate(classes)},
-        "confusion": confusion.tolist(),
-        "confused": [
-            {"classes": [classes[index] for index in divmod(place, count)], "images": images}
-            for images, place in zip(mistakes.values.tolist(), mistakes.indices.tolist(), strict=True)
-            if images
-        ],
-        "thresholds": [
-            {
-                "min_score": least,
-                "answered": share(confidence >= least),
-                "accuracy": share((chosen == labels)[confidence >= least]),
-            }
-            for least in THRESHOLDS
-        ],
-    }
+    if found := estimate(model, VIEW, left_out, ""):
+        scores, results = found
+        return {**scores.findings(), "interval": list(results[0].figure[1:])}
+    lacking = dict.fromkeys(["accuracy", "zero_shot_accuracy", "interval"])
+    empty = {"recall": dict.fromkeys(left_out.data.classes), "confusion": [], "confused": [], "thresholds": []}
+    return {"images": 0, **lacking, **empty}
 
 
 def rank_suspects(left_out: LeftOutScores) -> list[Suspect]:
@@ -139,7 +104,7 @@ def _doubtful_tags(data: FeatureSet, log_odds: Tensor) -> list[Suspect]:
 def find_duplicates(model: AdaptedModel, data: FeatureSet) -> list[list[int]]:
     """Groups of rows. Those whose labels disagree come first."""
     groups, labels = dict[int, list[int]](), data.labels.unique(dim=0, return_inverse=True)[1]
-    for row, first in enumerate(copy_groups(_scaled(model, data), labels, DUPLICATE_STRICTNESS).tolist()):
+    for row, first in enumerate(copy_groups(scaled_features(model, data), labels, DUPLICATE_STRICTNESS).tolist()):
         groups.setdefault(first, []).append(row)
     return sorted((rows for rows in groups.values() if len(rows) > 1), key=lambda rows: -len(labels[rows].unique()))
 
@@ -148,20 +113,11 @@ def label_next(model: AdaptedModel, data: FeatureSet, pool: FeatureSet, count: i
     """Rows of the pool, each with its likeliest class or its likely tags. The model has learned `data`."""
     if not len(rows := (~torch.isin(pool.ids, data.ids)).nonzero()[:, 0]):
         return []
-    pool, head = (
-        pool.select(rows),
-        model.head_for(data.classes, Scoring(pooled_only=model.has_pooled_only(data.features))),
-    )
+    pool, task = pool.select(rows), model.adapter.task
+    head = model.head_for(data.classes, Scoring(pooled_only=model.has_pooled_only(data.features)))
     probabilities = head.probabilities(model.run(head, pool.features))
-    # For tags, the doubt is that of the least certain one.
-    closest = probabilities.gather(1, (probabilities - 0.5).abs().argmin(1, keepdim=True))
-    choices = torch.cat([closest, 1 - closest], 1) if data.multi_label else probabilities
-    labelled = _scaled(model, data)
-    picked = pick(_scaled(model, pool)[:, : labelled.shape[1]], labelled, choices, count)
-    likely = probabilities > 0.5 if data.multi_label else one_hot(probabilities.argmax(1), len(data.classes))
-    return [(int(rows[row]), list(compress(data.classes, likely[row].tolist()))) for row in picked]
-
-
-def _scaled(model: AdaptedModel, data: FeatureSet) -> Tensor:
-    layers = POOLED if model.has_pooled_only(data.features) else model.layers
-    return layers.scaled(data.features, model.backbone.feature_size)
+    labelled = scaled_features(model, data)
+    unlabelled = scaled_features(model, pool)[:, : labelled.shape[1]]
+    picked = pick(unlabelled, labelled, task.closest_choice(probabilities), count)
+    answers = {int(rows[row]): task.answer(data.classes, probabilities[row], 1, 0) for row in picked}
+    return [(row, answer.get("labels", [answer["label"]])) for row, answer in answers.items()]

@@ -12,7 +12,7 @@ from typing import Any
 from datasets import ClassLabel, Dataset
 
 from ..data.archives import path_inside
-from ..data.columns import image_column_of, plain, review_column_of, undecoded
+from ..data.columns import image_column_of, plain, review_column_of, undecoded, without_groups
 from ..data.decisions import Decision, read_decisions, readable_id
 from ..data.files import to_stored
 from ..data.images import ImageSource, path_of
@@ -113,6 +113,7 @@ def next_commands(
     flags: dict[str, Any] = {name: _whole(path) for name, path in paths.items() if isinstance(path, str | os.PathLike)}
     flags |= {name: str(word).removeprefix("torch.") for name, word in words.items() if word}
     flags["image_column"] = options.image_column and table.image_column
+    flags["group_column"] = options.group_column
     flags["label_column"] = table.label_columns if table.label_columns != ["label"] else None
     if options.label_separator == "":
         flags["label_separator"] = [""]
@@ -136,7 +137,7 @@ def _labels_of(rows: Dataset, image_column: str, options: ReadOptions, must_have
     """The columns that were read, and each row's names."""
     try:
         with warnings.catch_warnings(action="ignore"):  # they were given when the rows were read
-            labels = read_labels(rows, image_column, options)
+            labels = read_labels(without_groups(rows, options), image_column, options)
     except ValueError:
         if must_have:
             raise

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..adapter.model import AdaptedModel, step_loss
 from ..data.features import FeatureSet
 from ..heads.classes import ClassHead, ClassModel
-from ..heads.copies import copy_groups
+from ..heads.copies import joined_groups
 from ..heads.folds import even_sample, fold_without, held_out_rows
 from ..heads.logistic import fit_softmax
 from ..heads.weights import ClassWeights
@@ -34,7 +34,7 @@ def fit_tuned_share(
         return
     data, size = data.select(even_sample(data.labels, MAX_ROWS)), model.backbone.feature_size
     x = learned.layers.scaled(data.features, size)
-    if not (folds := held_out_rows(data.labels, copy_groups(x, data.labels), FOLDS)):
+    if not (folds := held_out_rows(data.labels, joined_groups(x, data.labels, data.groups), FOLDS)):
         return
     rows, statistics = fold_without(folds[0], x, data.labels, len(names), learned.layers.block_sizes(size))
     rest = data.select(torch.ones(len(data), dtype=torch.bool).index_fill(0, rows, False))

@@ -2,8 +2,10 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 from tiny import picture, rows, write_folder
 
 from peft_empl import check
@@ -24,10 +26,19 @@ def test_check_finds_the_wrong_label_and_the_copy(clip, cli, messy, tmp_path, od
     assert [f"{messy}/cat/0.png", f"{messy}/cat/<b>copy.png"] in [sorted(group) for group in found["duplicates"]]
     assert found["accuracy"] == pytest.approx(25 / 26)
     assert found["interval"][0] < 0.85 < found["accuracy"] < found["interval"][1] < 1
+    for row in found["thresholds"]:
+        answered = round(26 * row["answered"])
+        expected = answered and binomtest(round(answered * row["accuracy"]), answered).proportion_ci(method="wilson")
+        # The one copy counts for less than an image.
+        assert row["interval"] == (pytest.approx(expected, abs=0.03) if answered else None)
     assert found["recall"] == {odd_name: 1, "cat": 1, "golden_retriever": pytest.approx(8 / 9)}
     assert found["confused"] == [{"classes": ["cat", "golden_retriever"], "images": 1}]
     assert sorted(path.rpartition("/")[2] for path in found["label_next"]) == ["8.png"] * 3 + ["9.png"] * 3
-    assert "wrong.png" in cli("check", "--dataset", messy, "--model", clip.folder).out
+    text = cli("check", "--dataset", messy, "--model", clip.folder, "--report", tmp_path / "page.html").out
+    assert "wrong.png" in text
+    low, high = found["thresholds"][0]["interval"]
+    assert f"{100 * low:.0f} to {100 * high:.0f}" in text.partition("--min_score")[2]
+    assert f"<td>{low:.0%} to {high:.0%}</td>" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def test_one_image_a_class_gives_picks_and_no_estimate(clip):
@@ -42,9 +53,9 @@ def test_picks_spread_over_what_is_doubtful_and_unlabelled():
 
 
 def test_intervals_against_known_values():
-    assert wilson(0.8, 10)[1:] == pytest.approx((0.490, 0.943), abs=1e-3)
+    assert wilson(0.8, np.arange(10))[1:] == pytest.approx((0.490, 0.943), abs=1e-3)
     values = torch.rand(4000, generator=torch.Generator().manual_seed(0)).numpy()
-    figure = jackknife(lambda rows: {"mean": values[rows].mean()}, ["mean"], 4000)["mean"]
+    figure = jackknife(lambda rows: {"mean": values[rows].mean()}, ["mean"], np.arange(4000))["mean"]
     assert figure.high - figure.value == pytest.approx(2.26 * (1 / 12 / 4000) ** 0.5, rel=0.5)
 
 

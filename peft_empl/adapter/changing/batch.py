@@ -43,12 +43,13 @@ class Batch:
     rows: Tensor
     labels: Tensor
     ids: Tensor
+    groups: Tensor
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def select(self, rows: Tensor) -> "Batch":
-        return replace(self, rows=self.rows[rows], labels=self.labels[rows], ids=self.ids[rows])
+        return replace(self, **{name: getattr(self, name)[rows] for name in ("rows", "labels", "ids", "groups")})
 
     def by_id(self) -> "Batch":
         return self.select(self.ids.argsort())

@@ -26,7 +26,7 @@ def count_classes(batch: Batch, has_every_image: bool) -> tuple[list[Part], int]
     if any(held[part].any() for part in starts_anew):
         texts, opening = batch.frozen_text()
         weights = fit_class_weights(
-            batch.all_features, batch.labels, texts, batch.layers, opening, are_numbers(batch.names)
+            batch.all_features, batch.labels, texts, batch.layers, opening, are_numbers(batch.names), batch.groups
         )
     moved = torch.zeros_like(is_new)
     for part, mask in held.items():

@@ -79,7 +79,7 @@ def add_images(model: AdaptedModel, view: str, names: Sequence[ClassName], data:
 
     names = [name if (index := known.index(name)) is None else known.names[index] for name in names]
     layers = POOLED if model.has_pooled_only(data.features) else model.layers
-    batch = Batch(model, view, names, data.features, layers, rows, labels, data.ids[rows])
+    batch = Batch(model, view, names, data.features, layers, rows, labels, data.ids[rows], data.groups[rows])
     counted_ids = torch.cat([data.ids[:0], *(one.images.ids for one in before.labellings(view).values())])
     parts, changed = COUNTERS[before.task](batch, bool(torch.isin(counted_ids, data.ids).all()))
     model.store(before.with_parts(parts))

@@ -24,7 +24,7 @@ def count_tags(batch: Batch, has_every_image: bool) -> tuple[list[Part], int]:
     columns = {part: torch.tensor([_place(tags, name) for name in part.classes]) for part in earlier}
     refits = has_every_image and all((own >= 0).all() for own in columns.values())
     texts, opening = batch.frozen_text()
-    weights, offsets = fit_tag_weights(batch.all_features, batch.labels, texts, batch.layers, opening)
+    weights, offsets = fit_tag_weights(batch.all_features, batch.labels, texts, batch.layers, opening, batch.groups)
 
     def measured(part: Part, rows: Tensor) -> Part:
         own_columns = torch.tensor([_place(tags, name) for name in part.classes])
