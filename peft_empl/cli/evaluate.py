@@ -42,14 +42,13 @@ def run(args: argparse.Namespace) -> None:
     from ..data.sources import describe
     from ..evaluation.plots import PlotOutput, confusion_plot
     from ..evaluation.testing import Test
-    from ..heads.tasks import task_of
 
     plot = PlotOutput(args.plot, args.overwrite) if args.plot else None
     scoring = scoring_of(args)
     reading = replace(read_options(args), group_column=args.group_column)
     test = Test(*open_adapter(args), args.dataset, reading, args.split, args.classes, scoring)
     if plot:
-        task_of(test.rows.labels).check_one_label("A confusion matrix needs one label an image.")
+        test.rows.check_one_label("A confusion matrix needs one label an image.")
     against = args.against and open_adapter(argparse.Namespace(**vars(args) | {"adapter": args.against}))
     print(describe({test.split: test.rows}), file=sys.stderr)
     figures, results = test.run(args.mistakes, args.max_error, against)

@@ -88,10 +88,9 @@ def without_groups(rows: Dataset, options: ReadOptions) -> Dataset:
 
 
 def group_names(rows: Dataset, wanted: str | None) -> list[str]:
-    """Empty for a row of no group. A spreadsheet may have turned `A7` into `a7`, or `7` into `7.0`."""
+    """Empty for a row of no group. A spreadsheet may have turned `7` into `7.0`."""
     cells = rows[_choose(rows, wanted, [], [], [], "group")] if wanted else [None] * len(rows)
-    names = ("" if cell is None or cell != cell else str(cell) for cell in cells)
-    return [name.strip().casefold().removesuffix(".0") for name in names]
+    return ["" if cell is None or cell != cell else str(cell).strip().removesuffix(".0") for cell in cells]
 
 
 def undecoded(rows: Dataset, column: str) -> Dataset:

@@ -63,7 +63,7 @@ class LabelledImages(WithLabels):
         labels = read_labels(without_groups(rows, options), image_column, options)
         firsts: dict[str | int, int] = {}
         named = zip(group_names(rows, options.group_column), positions, strict=True)
-        groups = torch.tensor([firsts.setdefault(name or place, place) for name, place in named])
+        groups = torch.tensor([firsts.setdefault(name.casefold() or place, place) for name, place in named])
 
         images = rows.select_columns(image_column).rename_columns({image_column: "image"})
         labelled = torch.tensor([names is not None for names in labels.named])
@@ -88,6 +88,9 @@ class LabelledImages(WithLabels):
     def name_of(self, row: int) -> str:
         """The image's path, or else its place in the source."""
         return path_of(self.images[row]) or f"row {int(self.positions[row])}"
+
+    def check_one_label(self, refusal: str) -> None:
+        """For what has no meaning with tags."""
 
     def label_of(self, row: int) -> str | list[str]:
         return np.array(self.classes)[self.labels[row].numpy()].tolist()
@@ -230,6 +233,9 @@ class TaggedImages(LabelledImages):
     @property
     def size(self) -> str:
         return f"{super().size}, {int(self.untagged.sum()):,} with no tag"
+
+    def check_one_label(self, refusal: str) -> None:
+        raise ValueError(refusal)
 
     def _moved(self, moves: Mapping[int, int], count: int) -> LabelledImages:
         """Every row stays: one that has none of the tags is their negative."""

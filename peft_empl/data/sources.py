@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from PIL.Image import fromarray
 from sklearn.datasets import load_digits
 
 from ..messages import counted, some
-from .columns import MissingDataError, ReadOptions
+from .columns import MissingDataError, ReadOptions, group_names, plain
 from .decisions import ids_of_dropped
 from .labelled import LabelledImages
 from .splits import Source, Splits, load_splits, pick_split, training_split
@@ -34,6 +35,19 @@ class TrainingData:
     @property
     def summary(self) -> str:
         return describe({"train": self.train, **({str(self.test_split): self.test} if self.test else {})})
+
+    def holding_out(self, groups: torch.Tensor) -> "TrainingData":
+        aside = torch.isin(self.train.groups, groups)
+        train = self.train.select(~aside).without_empty_classes()
+        return TrainingData(self.name, train, self.train.select(aside).keep(train.classes) or None, "holdout")
+
+    def sampled(self, shots: int | None, seed: int) -> "TrainingData":
+        data = replace(self, train=self.train if shots is None else self.train.sample(shots, seed))
+        if not self.test or len(self.test) <= MAX_TEST_IMAGES:
+            return data
+        return replace(
+            data, test=self.test.test_sample(MAX_TEST_IMAGES, seed), test_split=f"{self.test_split} (a sample)"
+        )
 
 
 def digit_splits() -> Splits:
@@ -77,6 +91,7 @@ def _training_and_others(
     splits: Splits, options: ReadOptions, classes: Sequence[str] | None
 ) -> tuple[LabelledImages, Splits]:
     train = LabelledImages.of(rows := training_split(splits), options)
+    _warn_of_shared_items(splits, options.group_column or "")
     others = {name: other for name, other in splits.items() if other is not rows}
     dropped = train.dropped.union(*(ids_of_dropped(other, options.image_column) for other in others.values()))
     train = replace(train, dropped=dropped)
@@ -86,6 +101,7 @@ def _training_and_others(
 def read_test_rows(splits: Splits, options: ReadOptions, split: str | None = None) -> tuple[str, LabelledImages]:
     """The split asked for, else the first held-out one with labels, else the training rows."""
     splits = dict(splits)
+    _warn_of_shared_items(splits, options.group_column or "")
     if split is not None:
         return split, LabelledImages.of(pick_split(splits, split), options)
     found = _held_out(splits, options) if len(splits) > 1 else None
@@ -94,12 +110,7 @@ def read_test_rows(splits: Splits, options: ReadOptions, split: str | None = Non
 
 
 def read_training_data(
-    source: Source | None,
-    options: ReadOptions,
-    classes: Sequence[str] | None = None,
-    shots: int | None = None,
-    holdout: float | None = None,
-    seed: int = 0,
+    source: Source | None, options: ReadOptions, classes: Sequence[str] | None = None, with_test: bool = True
 ) -> TrainingData:
     """Without a source, the demo's digits."""
     splits = digit_splits() if source is None else load_splits(source, options)
@@ -113,15 +124,9 @@ def read_training_data(
         raise ValueError(f"None of the {len(train)} training images has a tag.")
 
     test, test_split = None, None
-    if holdout is not None:
-        train, test = train.hold_out(holdout, seed)
-        test_split = "holdout"
-    elif found := _held_out(others, replace(options, as_tags=train.multi_label)):
+    if with_test and (found := _held_out(others, replace(options, as_tags=train.multi_label))):
         test_split, test = found[0], _of_trained_classes(*found, train)
     _warn_of_unused({name: other for name, other in others.items() if name != test_split})
-    if test and len(test) > MAX_TEST_IMAGES:
-        test, test_split = test.test_sample(MAX_TEST_IMAGES, seed), f"{test_split} (a sample)"
-    train = train if shots is None else train.sample(shots, seed)
     return TrainingData(_name_of(source), train, test or None, test_split if test else None)
 
 
@@ -147,6 +152,14 @@ def _of_trained_classes(split: str, test: LabelledImages, train: LabelledImages)
         what, names = f"{images} of {test.title.lower()}", some(test.classes[index] for index in strangers)
         warnings.warn(f"The {split} split has {what} that are not trained, left out: {names}.", stacklevel=2)
     return test.keep(train.classes, allow_new=True)
+
+
+def _warn_of_shared_items(splits: Splits, column: str) -> None:
+    grouped = (rows for rows in splits.values() if plain(column) in map(plain, rows.column_names))
+    items = [{name.casefold(): name for name in group_names(rows, column) if name} for rows in grouped]
+    if shared := {one[key] for one, other in combinations(items, 2) for key in one.keys() & other.keys()}:
+        found = f"{counted(len(shared), 'group')} of {column!r} in two splits"
+        warnings.warn(f"Found {found}, which flatters the test: {some(sorted(shared))}.", stacklevel=2)
 
 
 def _warn_of_unused(splits: Splits) -> None:

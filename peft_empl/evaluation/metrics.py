@@ -83,14 +83,9 @@ def consistency_rate(scores: np.ndarray, present: np.ndarray, similarity: np.nda
     return float(np.mean(confused)) if confused else None
 
 
-def effective_count(groups: np.ndarray) -> float:
-    """How many independent images these are worth, if those of a group are right or wrong together (Kish)."""
-    return len(groups) ** 2 / max(int(np.square(np.unique_counts(groups).counts).sum()), 1)
-
-
 def wilson(share: float, groups: np.ndarray) -> Figure:
     """For a share of the images, given each one's group. It stays honest near 0 and 1."""
-    count = effective_count(groups)
+    count = len(np.unique(groups))
     centre, scale = share + Z**2 / (2 * count), 1 + Z**2 / count
     margin = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
     return Figure(share, max(min((centre - margin) / scale, share), 0), min(max((centre + margin) / scale, share), 1))
@@ -98,7 +93,7 @@ def wilson(share: float, groups: np.ndarray) -> Figure:
 
 def paired_gain(before: np.ndarray, after: np.ndarray, groups: np.ndarray) -> Figure:
     """Of the share of images that are right. Bonett and Price's interval, which adds one image won and one lost."""
-    count = effective_count(groups)
+    count = len(np.unique(groups))
     won, lost = ((count * changed.mean() + 1) / (count + 2) for changed in (after & ~before, before & ~after))
     margin = Z * math.sqrt((won + lost - (won - lost) ** 2) / (count + 2))
     return Figure(after.mean() - before.mean(), max(won - lost - margin, -1), min(won - lost + margin, 1))

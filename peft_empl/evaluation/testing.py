@@ -101,12 +101,13 @@ class Test:
         return figures, scores.results("", self.split)
 
     def _is_filter(self, model: AdaptedModel) -> bool:
-        return not self.has_choice and len(model.labels(self.scoring.view)) == 1 < model.adapter.task.fewest_classes
+        classes = len(model.labels(self.scoring.view))
+        return not self.has_choice and 0 < classes < task_of(self.rows.labels).fewest_classes
 
     def _check_can_promise(self, max_error: float) -> None:
         if not 0 < max_error < 1:
             raise ValueError(f"`--max_error` must be a share between 0 and 1, such as 0.05, not {max_error}.")
-        task_of(self.rows.labels).check_one_label("`--max_error` needs one label an image.")
+        self.rows.check_one_label("`--max_error` needs one label an image.")
         if self._is_filter(self.model):
             raise ValueError('`--max_error` needs two classes or more: no `--min_score` holds a filter\'s "none" back.')
 
@@ -119,7 +120,7 @@ class Test:
     def _as_pairs(self, rows: LabelledImages) -> LabelledImages:
         """The rows that have a label in every view, labelled with their pair."""
         for of_view in self.by_view.values():
-            task_of(of_view.labels).check_one_label("The views of a product need one label an image.")
+            of_view.check_one_label("The views of a product need one label an image.")
             rows = rows.select(torch.isin(rows.positions, of_view.positions))
         labels = torch.stack(
             [one.labels[torch.isin(one.positions, rows.positions)] for one in self.by_view.values()], 1
@@ -162,7 +163,6 @@ def _filter_scores(model: AdaptedModel, data: FeatureSet, scoring: Scoring) -> C
     own = model.adapter.views[scoring.view or min(model.adapter.views)].find(model.class_names(data.classes))
     if head is None or 0 not in own:
         return None
-    task_of(data.labels).check_one_label("Testing a filter needs one label an image.")
     is_other = data.labels != own.index(0)
     if is_other.all() or not is_other.any():
         raise ValueError(

@@ -3,8 +3,6 @@
 import numpy as np
 from scipy.stats import beta, binom
 
-from .metrics import effective_count
-
 #: The chance that the promise is broken.
 RISK = 0.1
 #: From 0.9999 down to 0, and closest near 1, where most scores lie.
@@ -15,8 +13,11 @@ MOST_IMAGES, SIZES_TRIED = 10**6, 1000
 def promise(scores: np.ndarray, wrong: np.ndarray, groups: np.ndarray, max_error: float) -> dict[str, float | None]:
     """The lowest `min_score` and the share `answered`; else `images_needed`, if more images like these would do."""
     answered = scores >= MIN_SCORES[:, None]
-    counts = np.array([effective_count(groups[rows]) for rows in answered])
-    rates = (answered & wrong).sum(1) / answered.sum(1).clip(min=1)
+    _, group_of, group_sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    weights, mistakes = 1 / group_sizes[group_of], answered & wrong
+    counts = (answered @ weights).round(6)
+    # The test is of groups. Large ones must not hide behind that, so the images' own rate counts if it is worse.
+    rates = np.maximum(mistakes @ weights / counts.clip(min=1e-6), mistakes.sum(1) / answered.sum(1).clip(min=1))
     if (place := _last_to_pass(counts, rates, max_error)) is not None:
         return {"min_score": MIN_SCORES[place].item(), "answered": answered[place].mean().item(), "images_needed": None}
     sizes = np.geomspace(len(scores), max(MOST_IMAGES, len(scores)), SIZES_TRIED).round().astype(int).tolist()

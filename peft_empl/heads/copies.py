@@ -15,6 +15,7 @@ NEAR = 0.4
 LIMITS = (1e-4, 0.12)
 #: Duplicates are this many times closer than near copies.
 DUPLICATE_STRICTNESS = 2.5
+OWN_LIMIT_FROM = 4
 
 
 def joined_groups(features: Tensor, labels: Tensor, known: Tensor) -> Tensor:
@@ -30,7 +31,7 @@ def copy_groups(features: Tensor, labels: Tensor, strictness: float = 1.0) -> Te
     Each member of a group is near its first row, so a chain of small steps does not join a whole class.
     """
     features, groups = features.float(), torch.arange(len(features))
-    limit = copy_limit(features, labels, strictness)
+    limit = _limit(features, labels, strictness)
     for rows in groups.clone().split(ROWS_AT_ONCE):
         close = torch.cdist(features[rows], features[: int(rows[-1]) + 1]) < limit
         for row in rows[close.sum(1) > 1].tolist():
@@ -40,7 +41,16 @@ def copy_groups(features: Tensor, labels: Tensor, strictness: float = 1.0) -> Te
     return groups
 
 
-def copy_limit(features: Tensor, labels: Tensor, strictness: float) -> float:
+def have_copies(features: Tensor, among: Tensor, labels: Tensor, strictness: float) -> Tensor:
+    """Which rows copy one of `among`. A class whose images are all alike, such as open sea, has a limit of its own."""
+    limits = torch.full([len(among)], _limit(among, labels, strictness))
+    classes = labels.unique(dim=0, return_inverse=True)[1]
+    for rows in (classes == one for one in (classes.bincount() >= OWN_LIMIT_FROM).nonzero()):
+        limits[rows] = limits[rows].clamp(max=_limit(among[rows], labels[rows], strictness))
+    return torch.cat([(torch.cdist(some, among) < limits).any(1) for some in features.split(ROWS_AT_ONCE)])
+
+
+def _limit(features: Tensor, labels: Tensor, strictness: float) -> float:
     """The distance below which two images like these are copies."""
     length = features.square().sum(1).mean().item()
     near = min(NEAR * _usual_distance(features, labels.unique(dim=0, return_inverse=True)[1]), LIMITS[1] * length)

@@ -52,10 +52,6 @@ class Task(ABC):
     def pairs(self, labels: Tensor) -> Tensor:
         """(labels, 2): an image's row and a class that it has."""
 
-    def check_one_label(self, refusal: str) -> None:
-        """For what has no meaning with tags."""
-        return
-
     def closest_choice(self, probabilities: Tensor) -> Tensor:
         """(images, options): the probabilities of each image's least certain decision."""
         return probabilities
@@ -119,9 +115,6 @@ class Tags(Task):
 
     def pairs(self, labels: Tensor) -> Tensor:
         return labels.nonzero()
-
-    def check_one_label(self, refusal: str) -> None:
-        raise ValueError(refusal)
 
     def closest_choice(self, probabilities: Tensor) -> Tensor:
         closest = probabilities.gather(1, (probabilities - 0.5).abs().argmin(1, keepdim=True))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from peft_empl.evaluation.metrics import effective_count, paired_gain
+from peft_empl.evaluation.metrics import paired_gain
 from peft_empl.evaluation.thresholds import promise
 
 #: For scores that are uniform from 0.5 to 1: the chance of a mistake at a score. Its mean above one is the true error.
@@ -61,9 +61,12 @@ def test_a_wrong_label_among_the_surest_does_not_end_the_search():
     assert of_images([True] * 2 + [False] * 598)["answered"] == 1
 
 
-def test_a_group_is_worth_one_image():
-    assert effective_count(np.arange(10).repeat(3)) == 10
-    assert effective_count(np.array([0, 0, 0, 1])) == 1.6
+def test_a_group_is_worth_one_image_and_its_mistakes_all_count():
+    assert promise(np.ones(132), np.zeros(132, bool), np.arange(132) // 3, 0.05)["images_needed"] == pytest.approx(
+        135, abs=1
+    )
+    groups = np.arange(600).clip(max=500)
+    assert promise(np.ones(600), groups == 500, groups, 0.05)["min_score"] is None
 
 
 @pytest.mark.parametrize("copies", [1, 5])
