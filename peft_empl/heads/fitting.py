@@ -22,8 +22,9 @@ RIDGES = (0.02, 0.08, 0.32)
 #: and its standard deviation.
 PRIOR_WEIGHTS, PRIOR_SPREADS = (0.3, 0.3, 18.0), (0.3, 0.3, 8.0)
 #: With no image to hold out, the statistics' weight is this over the square of the text's, within these bounds. The
-#: surer the names are, the less one image should count. The tuned text then stays near them too.
-ONE_SHOT_WEIGHT, ONE_SHOT_BOUNDS, ONE_SHOT_TUNED_SHARE = 7.0, (6.0, 18.0), 0.1
+#: surer the names are, the less one image should count.
+ONE_SHOT_WEIGHT, ONE_SHOT_BOUNDS = 7.0, (6.0, 18.0)
+ONE_SHOT_TUNED_SHARE = 0.1
 #: The number of classes at which the prior's weights hold.
 PRIOR_CLASSES = 10
 FALSE_ALARMS = 0.12
@@ -112,7 +113,7 @@ def with_fitted_logits(
 
 
 def _fit_one_shot(x: Tensor, labels: Tensor, texts: NameFeatures, weights: ClassWeights) -> ClassWeights:
-    """Only the text can be judged."""
+    """Only the text can be judged, so the rest stays near it."""
     text = text_terms(x, x.mean(0), texts)
     fitted, _ = with_fitted_logits(weights, text, torch.zeros_like(text[..., 0]), labels)
     of_statistics = ONE_SHOT_WEIGHT / max(fitted.prompt_weight, 1e-3) ** 2
@@ -122,6 +123,9 @@ def _fit_one_shot(x: Tensor, labels: Tensor, texts: NameFeatures, weights: Class
         centring=fitted.centring,
         statistics_weight=min(max(of_statistics, ONE_SHOT_BOUNDS[0]), ONE_SHOT_BOUNDS[1]),
         tuned_share=ONE_SHOT_TUNED_SHARE,
+        gate_name_weight=1.0,
+        gate_output_share=1.0,
+        gate_distance_weight=0.0,  # one image shows no spread to compare a distance with
     )
 
 

@@ -15,13 +15,16 @@ from .tags import some_rows
 from .weights import ClassWeights
 
 ROUNDS, BALANCING_STEPS = 8, 10
-FIRST_WEIGHT, COSINE_WEIGHT = 0.55, 10.0
+FIRST_WEIGHT, COSINE_WEIGHT = 0.6, 10.0
 #: What a pool's image counts for beside a labelled one, and the most that all of them may count for in the mean class.
 ROW_WEIGHT, MAX_SOFT_COUNT = 0.133, 8.0
-#: The push toward even classes grows between these, as the pool's evenness does. Below zero it favours large classes.
-BALANCES, EVENNESSES = (-0.5, 3.0), (0.9, 1.0)
-#: Trust in the pool grows from 0 to 1 between these, as its images predict each other's first labels.
-TRUSTED_AGREEMENTS = (0.3, 0.7)
+#: The push toward even classes grows to this, as the pool's evenness grows between these.
+FIRM_BALANCE, EVENNESSES = 3.0, (0.9, 1.0)
+#: A class with less than the mean share of the pool has its cosine scaled by that ratio to this power.
+FADING = 0.5
+#: Trust in the pool grows from 0 to 1 between these: the share of its pseudo-labels that the other images predict,
+#: beyond chance, and the number of images in a class that it uses.
+TRUSTED_AGREEMENTS, TRUSTED_SIZES = (0.45, 0.7), (1.0, 5.0)
 #: The rounds run on the pool's leading principal components: two for each class, within these bounds.
 COMPONENTS = (128, 512)
 ROWS_AT_ONCE = 2048
@@ -50,7 +53,7 @@ class Clusters:
         self.moments += model.weights.ridge * torch.eye(len(directions))
 
     def outputs(self, probabilities: Tensor) -> Tensor:
-        """(images, classes), as `ClassHead.outputs`."""
+        """(images, classes), as `ClassHead.outputs`, but a class that the pool hardly uses fades."""
         shares = self.row_weight * probabilities
         counts, sums = (self.counts + shares.sum(0))[:, None], self.sums + shares.T @ self.x
         means, presence = sums / counts.clamp(min=1e-9), counts.clamp(max=1)
@@ -64,7 +67,8 @@ class Clusters:
         others_squares = classes.square().sum(1) - 2 * shares * products + shares.square() * squares
         lengths = (others_squares * (squares + self.rest[:, None])).clamp(min=1e-9).sqrt()
         cosines, chance = ((products - shares * squares) / lengths).clamp(-1, 1), 1 / len(classes)
-        return chance + (1 - chance) * cosines
+        sizes = (shares.sum(0) / shares.sum(0).mean()).clamp(max=1)
+        return chance + (1 - chance) * sizes**FADING * cosines
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,10 @@ class PseudoLabels:
     probabilities: Tensor  # (images, classes)
     #: The clusters' outputs under those.
     outputs: Tensor
+
+    @property
+    def classes_in_use(self) -> float:
+        return torch.special.entr(self.probabilities.mean(0)).sum().exp().item()
 
     @property
     def usual_output(self) -> float:
@@ -88,14 +96,15 @@ def pseudo_labels(clusters: Clusters, logits: Tensor) -> PseudoLabels:
             probabilities = (probabilities + _balanced(joint, trust * balance)) / 2
         return PseudoLabels(probabilities, clusters.outputs(probabilities))
 
-    # Where the classes form no clusters, the first probabilities are the better guide.
-    agreement = (clusters.outputs(first.exp()).argmax(1) == first.argmax(1)).float().mean().item()
-    trust = _ramp((agreement - chance) / (1 - chance), *TRUSTED_AGREEMENTS)
+    free, gentle, firm = spread(0.0), spread(1.0), spread(FIRM_BALANCE)
     # An even pool uses every class under a gentle push, and a firm one does not loosen its clusters.
-    free, gentle, firm = spread(0.0), spread(1.0), spread(BALANCES[1])
-    in_use = chance * torch.special.entr(gentle.probabilities.mean(0)).sum().exp().item()
-    evenness = _ramp(in_use * (firm.usual_output - chance) / max(free.usual_output - chance, 1e-6), *EVENNESSES)
-    return spread(BALANCES[0] + (BALANCES[1] - BALANCES[0]) * evenness**2, trust)
+    tightening = (firm.usual_output - chance) / max(free.usual_output - chance, 1e-6)
+    evenness = _ramp(gentle.classes_in_use * chance * tightening, *EVENNESSES)
+    # Where the classes form no clusters, the first probabilities are the better guide.
+    agreement = (free.outputs.argmax(1) == free.probabilities.argmax(1)).float().mean().item()
+    trust = _ramp((agreement - chance) / (1 - chance), *TRUSTED_AGREEMENTS)
+    trust *= _ramp(len(first) / gentle.classes_in_use, *TRUSTED_SIZES)
+    return spread(FIRM_BALANCE * evenness**2, trust)
 
 
 def learn_pool(
@@ -136,5 +145,5 @@ def _balanced(logits: Tensor, balance: float) -> Tensor:
     bias = logits.new_zeros(logits.shape[1])
     for _ in range(BALANCING_STEPS):
         counts = (logits + bias).softmax(1).sum(0) + 1
-        bias -= (bias + balance * (counts / counts.mean()).log()) / (1 + max(balance, 0))
+        bias -= (bias + balance * (counts / counts.mean()).log()) / (1 + balance)
     return (logits + bias).softmax(1)

@@ -70,8 +70,9 @@ def test_merged_statistics_are_those_of_joint_training(clip, parts, tmp_path):
     assert classifier_of(clip, composite).predict(IMAGES[:5]) == NAMES[:5]
 
 
-def test_merged_statistics_stay_close_where_the_scatter_is_truncated(clip):
+def test_merged_statistics_stay_close_where_the_scatter_is_truncated(clip, monkeypatch):
     """Each part keeps 32 of its 56 directions. The rest is spread evenly, so the sum is no longer exact."""
+    monkeypatch.setattr("peft_empl.heads.statistics.RANKS", (32, 32))
     halves = [fit(rows(NAMES[:3], 40, start), model=clip.folder, max_steps=0) for start in (0, 40)]
     composite, joint = compose(halves), compose([fit(rows(NAMES[:3], 80), model=clip.folder, max_steps=0)])
     ours, theirs = (one.model_of("label").statistics for one in (composite, joint))

@@ -9,7 +9,7 @@ from peft_empl.heads.classes import ClassHead, ClassModel
 from peft_empl.heads.filter import FilterHead
 from peft_empl.heads.fitting import fit_class_weights
 from peft_empl.heads.head import NameFeatures
-from peft_empl.heads.pool import soft_labels
+from peft_empl.heads.pool import Clusters, pseudo_labels
 from peft_empl.heads.statistics import measure, truncate
 from peft_empl.heads.tags import TagModel, TagStatistics, TrainedTagHead, fit_tag_weights
 
@@ -33,15 +33,15 @@ def figures(width, scale, bias, length, text_cosine):
     is_drawn = torch.arange(len(labels)) < SHOTS * CLASSES
     x, y = images[is_drawn & (labels < TRAINED)], labels[is_drawn & (labels < TRAINED)]
     queries, truth = images[~is_drawn], labels[~is_drawn]
-    weights, rank = fit_class_weights(x, y, names, POOLED, ())
-    model = ClassModel(truncate(measure([(F.normalize(x), y)], CLASSES), [width], rank), POOLED, weights)
+    weights = fit_class_weights(x, y, names, POOLED, ())
+    model = ClassModel(truncate(measure([(F.normalize(x), y)], CLASSES), [width]), POOLED, weights)
 
     def among(count):
         return ClassHead([""] * count, NameFeatures(texts[:count], texts[:count], scale, bias), model, range(count))
 
     logits, none = among(CLASSES)(queries), among(TRAINED).fits_none(queries, among(TRAINED)(queries))
     kept = FilterHead(among(1))(queries)[:, 0] > 0
-    pooled = soft_labels([queries], logits, POOLED, width, model.statistics, weights.ridge).probabilities
+    pooled = pseudo_labels(Clusters(queries, torch.arange(len(queries)), model, 0.133), logits).probabilities
 
     present = F.one_hot(labels[is_drawn]).bool()
     tag_weights, _ = fit_tag_weights(images[is_drawn], present, names, POOLED, ())

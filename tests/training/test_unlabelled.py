@@ -5,7 +5,10 @@ from tiny import CLASSES, picture, rows, write_folder
 
 from peft_empl import PromptClassifier, add, compose, edit, fit
 from peft_empl.backbones.layers import POOLED
-from peft_empl.heads.pool import soft_labels
+from peft_empl.heads.classes import ClassModel
+from peft_empl.heads.fitting import prior_weights
+from peft_empl.heads.pool import Clusters, pseudo_labels
+from peft_empl.heads.statistics import ClassStatistics, measure
 
 IMAGES = [picture(name, 99) for name in CLASSES]
 
@@ -18,12 +21,37 @@ def scores(adapter):
     return PromptClassifier.from_pretrained(adapter).predict_proba([*IMAGES, picture("owl")], CLASSES)
 
 
+def model_of(statistics):
+    return ClassModel(statistics, POOLED, prior_weights((), 1, len(statistics.counts), False))
+
+
+def soft_labels(features, first):
+    model = model_of(ClassStatistics.empty(first.shape[1], features.shape[1]))
+    return pseudo_labels(Clusters(features, torch.arange(len(features)), model, 0.133), first).probabilities
+
+
+def test_the_clusters_give_the_heads_cosine_with_the_image_taken_out_of_its_class():
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(3).repeat(10)
+    x = F.normalize(torch.eye(8)[labels] + 0.3 * torch.randn(30, 8, generator=generator)).double()
+    clusters = Clusters(x, torch.arange(6, 30), model_of(measure([(x[:6], labels[:6])], 3)), 1.0)
+    found = clusters.outputs(F.one_hot(labels[6:]).float())
+    whole = measure([(x, labels)], 3)
+    offsets = whole.means - whole.centre
+    metric = torch.linalg.inv(whole.scatter() + 0.25 * offsets.T @ offsets + 0.04 * torch.eye(8))
+    root = torch.linalg.cholesky(metric)
+    for row in range(6, 30):
+        means = whole.means.clone()
+        means[labels[row]] = (10 * means[labels[row]] - x[row]) / 9
+        cosines = F.cosine_similarity((x[row] - whole.centre) @ root, (means - whole.centre) @ root)
+        torch.testing.assert_close(found[row - 6], (1 + 2 * cosines.float()) / 3, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("present", [6, 2], ids=["even", "a third of the classes"])
 def test_soft_labels_mend_noisy_first_answers(present):
     generator, labels = torch.Generator().manual_seed(0), torch.arange(present).repeat(40)
     features = torch.eye(32)[labels] + 0.15 * torch.randn(len(labels), 32, generator=generator)
     first = 2 * F.one_hot(labels, 6) + 1.2 * torch.randn(len(labels), 6, generator=generator) + torch.eye(6)[0]
-    after = soft_labels(features.split(50), first, POOLED, 32, None, 0.04).probabilities
+    after = soft_labels(features, first)
     assert (first.argmax(1) == labels).float().mean() < 0.75
     assert (after.argmax(1) == labels).float().mean() > 0.95
 
@@ -31,9 +59,8 @@ def test_soft_labels_mend_noisy_first_answers(present):
 def test_a_pool_without_clusters_leaves_the_first_answers_alone():
     generator, labels = torch.Generator().manual_seed(0), torch.arange(6).repeat_interleave(torch.arange(6) * 12 + 4)
     first = 3 * F.one_hot(labels, 6) + torch.randn(len(labels), 6, generator=generator)
-    soft = soft_labels([torch.randn(len(labels), 256, generator=generator)], first, POOLED, 256, None, 0.04)
-    assert soft.trust < 0.25
-    assert (soft.probabilities.argmax(1) == first.argmax(1)).float().mean() > 0.95
+    soft = soft_labels(torch.randn(len(labels), 256, generator=generator), first)
+    assert (soft.argmax(1) == first.argmax(1)).float().mean() > 0.95
 
 
 def test_a_pool_is_one_part_that_the_next_replaces_and_that_can_be_removed(clip, cli, tmp_path):
