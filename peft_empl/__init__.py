@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .adapter.adapter import Adapter
     from .adapter.changing.adding import add
     from .adapter.changing.editing import edit
     from .classifier import PromptClassifier, sort_images
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from .tuner import EMPLConfig
 
 __all__ = [
+    "Adapter",
     "EMPLConfig",
     "EMPLTrainer",
     "EMPLTrainingArguments",
@@ -31,6 +33,7 @@ __all__ = [
 
 # Imported on first use: the libraries behind them take seconds to load.
 _HOMES = {
+    "Adapter": "adapter.adapter",
     "EMPLConfig": "tuner",
     "EMPLTrainer": "training.trainer",
     "EMPLTrainingArguments": "training.arguments",

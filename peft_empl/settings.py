@@ -1,5 +1,6 @@
-"""The settings of an adapter, with their bounds. The docstring of `EMPLConfig` explains each."""
+"""The settings of an adapter. The help beside each goes into `EMPLConfig`'s docstring and `train --help`."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from string import Formatter
@@ -9,69 +10,93 @@ from .bounds import Flag, Weight, check, within
 
 MAX_CLASSES = 100_000
 MAX_SAMPLES = 1000
-DEFAULT_PULL = 2.0
+DEFAULT_ANCHOR_WEIGHT = 2.0
 #: Settings that deep context does not have.
 INPUT_TOKEN_SETTINGS = (
     *("num_virtual_tokens", "num_prompts", "class_position", "vocab_energy", "learner", "context_dropout"),
 )
 
+Count = Annotated[int, within(1, 1024)]
+Length = Annotated[int, within(1, 512)]
+
+
+def _setting(default: object, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
 
 @dataclass
 class Settings:
     # The prompt
-    init_text: str | None = "a photo of a"
-    num_virtual_tokens: Annotated[int, within(1, 512)] | None = None
-    prefix_text: str | None = None
-    class_position: Literal["end", "middle", "front", "mixed"] = "end"
-    num_prompts: Annotated[int, within(1, 1024)] = 1
-    vocab_energy: Annotated[float, within(1e-6, 1)] | None = None
-    deep_layers: Annotated[int, within(1, 128)] | None = None
-    deep_tokens: Annotated[int, within(1, 512)] | None = None
-    view: str = "label"
+    init_text: str | None = _setting("a photo of a", "The words before the name, from which input tokens start.")
+    num_virtual_tokens: Length | None = _setting(None, "How many input tokens are learned. Unset: `init_text`'s, or 4.")
+    prefix_text: str | None = _setting(None, "Fixed words before those of `init_text`.")
+    class_position: Literal["end", "middle", "front", "mixed"] = _setting("end", "The name's place among the tokens.")
+    num_prompts: Count = _setting(1, "How many sets of input tokens are learned. Their features are averaged.")
+    vocab_energy: Annotated[float, within(1e-6, 1)] | None = _setting(
+        None, "The share of the vocabulary's spectrum in which input tokens must stay. Unset: no projector."
+    )
+    deep_layers: Annotated[int, within(1, 128)] | None = _setting(
+        None, "With this or `deep_tokens`, the context is deep: learned keys and values in so many last layers."
+    )
+    deep_tokens: Length | None = _setting(None, "How many keys and values each of those layers learns.")
+    view: str = _setting("label", "Which attribute the adapter predicts. Different views compose to a product.")
 
     # The base learner
-    learner: Literal["coop", "proda"] = "coop"
-    prompts_per_step: Annotated[int, within(1, 1024)] | None = 4
-    classes_per_step: Annotated[int, within(2, MAX_CLASSES)] | None = 32
-    context_dropout: Annotated[float, within(0, 0.99)] = 0.0
+    learner: Literal["coop", "proda"] = _setting("coop", "The task's loss: CoOp's, or ProDA's for several prompts.")
+    prompts_per_step: Count | None = _setting(4, "Prompts drawn for a step. None: all.")
+    classes_per_step: Annotated[int, within(2, MAX_CLASSES)] | None = _setting(
+        32, "Classes drawn for a step. None: all, for the exact gradient."
+    )
+    context_dropout: Annotated[float, within(0, 0.99)] = _setting(0.0, "Dropout on the input tokens' elements.")
 
     # EMPL
-    num_unseen: Annotated[int, within(0, 1024)] = 4
-    unseen_words: list[str] | None = None
-    excluded_words: list[str] = field(default_factory=list)
-    empl_weight: Weight = 0.01
-    energy_temperature: Annotated[float, within(1e-6, 1e6)] = 1.0
-    chain_steps: Annotated[int, within(1, 1000)] = 3
-    chain_step_size: Weight = 2.0
-    chain_noise: Weight = 1e-3
-    chain_images: Annotated[int, within(1, 4096)] = 8
-    chain_moves: Literal["all", "unseen"] = "all"
-    second_order: Flag = True
-    prediction_samples: Annotated[int, within(0, MAX_SAMPLES)] = 0
+    num_unseen: Annotated[int, within(0, 1024)] = _setting(
+        4, "Names that are no class, drawn to join a step's softmax."
+    )
+    unseen_words: list[str] | None = _setting(None, "The names to draw them from. Unset: the bundled nouns.")
+    excluded_words: list[str] = field(default_factory=list, metadata={"help": "Names never to draw."})
+    empl_weight: Weight = _setting(0.01, "The weight of EMPL's energy; 0 turns it off.")
+    energy_temperature: Annotated[float, within(1e-6, 1e6)] = _setting(1.0, "Divides the logits inside the energy.")
+    chain_steps: Annotated[int, within(1, 1000)] = _setting(
+        3, "Steps of the Langevin chain that the energy is taken on."
+    )
+    chain_step_size: Weight = _setting(2.0, "The size of each of the chain's steps.")
+    chain_noise: Weight = _setting(1e-3, "The standard deviation of the chain's noise.")
+    chain_images: Annotated[int, within(1, 4096)] = _setting(8, "Images of a step on which the chain runs.")
+    chain_moves: Literal["all", "unseen"] = _setting("all", "Whose hidden states the chain moves in training.")
+    second_order: Flag = _setting(True, "Whether the chain's gradient keeps its Hessian terms.")
+    prediction_samples: Annotated[int, within(0, MAX_SAMPLES)] = _setting(
+        0, "Prompts sampled for each image and class when predicting."
+    )
 
     # Prompt Algebra's regularisers
-    regularizer: Literal["class_agnostic", "multi_view"] | None = None
-    regularizer_words: list[str] | None = None
-    regularizer_weight: Weight = 1.0
-    regularizer_samples: Annotated[int, within(2, 1024)] = 4
-    pair_template: str | None = None
+    regularizer: Literal["class_agnostic", "multi_view"] | None = _setting(None, "One of Prompt Algebra's two.")
+    regularizer_words: list[str] | None = _setting(None, "The regulariser's support words, or the other view's labels.")
+    regularizer_weight: Weight = _setting(1.0, "The regulariser's weight in the loss.")
+    regularizer_samples: Annotated[int, within(2, 1024)] = _setting(4, "The other view's labels drawn for a step.")
+    pair_template: str | None = _setting(None, 'The text of a pair of views, such as "{color} coloured {object}".')
 
-    # KgCoOp's pull toward the frozen text features
-    frozen_pull: Weight | None = None
+    # KgCoOp's anchor loss
+    frozen_pull: Weight | None = _setting(
+        None,
+        "The weight of the anchor loss, which holds each text feature near the frozen model's. "
+        "Unset: 2, or 0 where `empl_weight` and `num_unseen` are both 0.",
+    )
 
     @property
     def is_deep(self) -> bool:
         return bool(self.deep_layers or self.deep_tokens)
 
     @property
-    def pull_weight(self) -> float:
-        """Turning EMPL off gives plain CoOp, unless a pull is asked for."""
+    def anchor_weight(self) -> float:
+        """Turning EMPL off gives plain CoOp, unless the anchor loss is asked for."""
         if self.frozen_pull is not None:
             return self.frozen_pull
-        return DEFAULT_PULL if self.empl_weight or self.num_unseen else 0.0
+        return DEFAULT_ANCHOR_WEIGHT if self.empl_weight or self.num_unseen else 0.0
 
 
-SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
+HELP = {setting.name: setting.metadata["help"] for setting in fields(Settings)}
+SETTING_NAMES = tuple(HELP)
 
 _WITHOUT_EMPL = {"empl_weight": 0.0, "num_unseen": 0, "frozen_pull": 0.0}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -113,7 +138,33 @@ PRESETS: dict[str, dict[str, Any]] = {
 def preset(name: str, **changes: Any) -> dict[str, Any]:
     if name not in PRESETS:
         raise ValueError(f"There is no preset {name!r}; choose from {', '.join(PRESETS)}.")
-    return {**PRESETS[name], **changes}
+    return changed(PRESETS[name], changes)
+
+
+def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """EMPL's energy is that of the unseen names, so a weight for it brings them along."""
+    needs_names = changes.get("empl_weight") and not values.get("num_unseen")
+    return {**values, **({"num_unseen": Settings.num_unseen} if needs_names else {}), **changes}
+
+
+def warn_of_idle(settings: Settings, before: Settings | None = None) -> None:
+    """Of each setting that differs from its default, or from what it was `before`, and can have no effect."""
+    has_energy = settings.empl_weight and settings.num_unseen
+    of_sampling = ("energy_temperature", "chain_step_size", "chain_noise")
+    of_energy = ("chain_steps", "chain_images", "chain_moves", "second_order")
+    rules = [
+        (("empl_weight",), settings.num_unseen or not settings.empl_weight, "`num_unseen`"),
+        (("unseen_words", "excluded_words"), settings.num_unseen or settings.prediction_samples, "`num_unseen`"),
+        (of_sampling, has_energy or settings.prediction_samples, "`empl_weight` and `num_unseen`"),
+        (of_energy, has_energy, "`empl_weight` and `num_unseen`"),
+        (("learner", "prompts_per_step"), settings.num_prompts > 1, "`num_prompts` above 1"),
+        (("regularizer_words", "regularizer_weight"), settings.regularizer, "a `regularizer`"),
+        (("regularizer_samples",), settings.regularizer == "multi_view", "the multi-view regulariser"),
+    ]
+    for names, is_used, needed in rules:
+        for name in names:
+            if not is_used and getattr(settings, name) != getattr(before or Settings(), name):
+                warnings.warn(f"`{name}` has no effect on training without {needed}.", stacklevel=2)
 
 
 def checked_settings(values: Mapping[str, Any]) -> Settings:

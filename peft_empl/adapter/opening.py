@@ -2,12 +2,15 @@
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..backbones import Backbone, backbone_of
 from ..backbones.engines import choose_engine
 from ..backbones.identity import probe, probes_agree, text_fingerprint_by_files
-from ..backbones.loading import commit_of, load_base_model, tokenize
+from ..backbones.loading import Device, Precision, commit_of, load_base_model, tokenize
 from ..data.features import ImageEncoder
 from ..prompts.kinds import check_fits, new_context
 from ..prompts.unseen import fixed_draw
@@ -19,7 +22,7 @@ from .storage.config import records_of
 from .storage.files import CONFIG_FILE, find_file
 from .storage.records import BaseRecord, Origin, Records
 
-#: A folder, a Hub id, `ID@REVISION`, a classifier, or a result of `compose`, `add` or `edit`.
+#: A folder, a Hub id, `ID@REVISION`, an adapted model, a classifier, or a result of `compose`, `add` or `edit`.
 AnyAdapter = Any
 
 MODEL_CONFIG_FILE = "config.json"
@@ -30,8 +33,12 @@ SPARE_NAMES = 12
 def as_adapter(source: AnyAdapter, revision: str | None = None) -> Adapter:
     if isinstance(source, str | os.PathLike):
         return Adapter.load(source, revision)
+    if isinstance(source, nn.Module):
+        if (model := getattr(backbone_of(source).token_embedding, "active", None)) is None:
+            raise ValueError("The model has no active prompt adapter; add one with `get_peft_model`.")
+        return model.snapshot()
     if not isinstance(source, Adapter) and not hasattr(source, "_snapshot"):
-        raise TypeError(f"An adapter is a folder, a Hub id, a classifier or an earlier result, not {source!r:.60}.")
+        raise TypeError(f"An adapter is a folder, a Hub id, a model, a classifier or a result, not {source!r:.60}.")
     return source if isinstance(source, Adapter) else source._snapshot()
 
 
@@ -49,41 +56,61 @@ def adapter_unless_base_model(source: AnyAdapter, revision: str | None = None) -
     return as_adapter(source, revision)
 
 
-def load_base_of(adapter: Adapter, copy: Any, device: Any, dtype: Any, text_layers: bool = True) -> tuple[Any, Any]:
-    """The model that the adapter names, or the copy of it that is given, and its processor."""
-    name, revision = (
-        (os.fspath(copy), None) if copy else (adapter.origin.base_model_name_or_path, adapter.origin.revision)
-    )
-    if not name:
+class Loaded(NamedTuple):
+    #: None where the source is a base model.
+    adapter: Adapter | None
+    base: PreTrainedModel
+    processor: ProcessorMixin
+    #: Of the image tower: the one asked for, or else the adapter's default.
+    dtype: Precision
+
+
+def load(
+    source: AnyAdapter,
+    device: Device = None,
+    dtype: Precision = None,
+    base_model: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    text_layers: bool = True,
+    is_base_model: bool = False,
+) -> Loaded:
+    """An adapter with the model that it names, or with the copy `base_model`; or a base model alone."""
+    if is_base_model or (adapter := adapter_unless_base_model(source, revision)) is None:
+        if base_model:
+            raise ValueError(f"{str(source)!r} is a base model itself, so `base_model` has no use.")
+        return Loaded(None, *load_base_model(os.fspath(source), device, dtype, revision), dtype)
+    if not (name := base_model or adapter.origin.base_model_name_or_path):
         raise ValueError("The adapter does not name its base model; pass `base_model`.")
-    return load_base_model(name, device, dtype, revision, text_layers)
+    revision = None if base_model else adapter.origin.revision
+    base, processor = load_base_model(os.fspath(name), device, dtype, revision, text_layers)
+    return Loaded(adapter, base, processor, dtype or adapter.default_dtype)
 
 
 def open_model(
     source: AnyAdapter,
-    device: Any = None,
-    dtype: Any = None,
-    base_model: Any = None,
+    device: Device = None,
+    dtype: Precision = None,
+    base_model: str | os.PathLike[str] | None = None,
     backend: str | None = None,
     text_layers: bool = True,
     is_base_model: bool = False,
 ) -> tuple[AdaptedModel, ImageEncoder]:
     """An adapter on its base model, or a base model under an untrained one, and what encodes images for it."""
-    if not is_base_model and (adapter := adapter_unless_base_model(source)):
-        base, processor = load_base_of(adapter, base_model, device, dtype, text_layers)
-        model, dtype = on_base(adapter, base, processor.tokenizer), dtype or adapter.default_dtype
+    adapter, base, processor, dtype = load(
+        source, device, dtype, base_model, text_layers=text_layers, is_base_model=is_base_model
+    )
+    if adapter is None:
+        model = zero_shot_model(backbone_of(base), processor.tokenizer)
+    else:
+        model = on_base(adapter, base, processor.tokenizer)
         known = text_fingerprint_by_files(model.backbone, commit_of(base), str(adapter.base.text_probe))
         model.text.use_fingerprint(known)
-    elif base_model:
-        raise ValueError(f"{str(source)!r} is a base model itself, so `base_model` has no use.")
-    else:
-        base, processor = load_base_model(os.fspath(source), device, dtype)
-        model = zero_shot_model(backbone_of(base), processor.tokenizer)
     engine = choose_engine(model.backbone, dtype, backend)
     return model, ImageEncoder(model.backbone, processor.image_processor, model.layers, engine)
 
 
-def on_base(adapter: Adapter, base: Any, tokenizer: Any) -> AdaptedModel:
+def on_base(adapter: Adapter, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> AdaptedModel:
     backbone = backbone_of(base)
     check_base(backbone, adapter.origin, records_of(adapter.config))
     origin = Origin(base.name_or_path or None, commit_of(base))  # it may be a copy, or have moved
@@ -92,12 +119,14 @@ def on_base(adapter: Adapter, base: Any, tokenizer: Any) -> AdaptedModel:
     return model
 
 
-def zero_shot_model(backbone: Backbone, tokenizer: Any) -> AdaptedModel:
+def zero_shot_model(backbone: Backbone, tokenizer: PreTrainedTokenizerBase) -> AdaptedModel:
     settings = Settings(**preset("deep" if backbone.has_plain_attention else "empl"))
     return new_model(backbone, settings, Origin(backbone.model.name_or_path or None), tokenizer)
 
 
-def new_model(backbone: Backbone, settings: Settings, origin: Origin, tokenizer: Any | None) -> AdaptedModel:
+def new_model(
+    backbone: Backbone, settings: Settings, origin: Origin, tokenizer: PreTrainedTokenizerBase | None
+) -> AdaptedModel:
     """Under an adapter that knows no class, and whose context is untrained."""
     base = BaseRecord(
         width=backbone.token_table.weight.shape[1],

@@ -1,6 +1,7 @@
 """What the rest of the package needs from a model, whatever its family."""
 
 import math
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,14 +12,15 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .tower import ImageTower, mean_token
 
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**24)]
 TokenIds = tuple[int, ...]
 
-# Each of these computes plain softmax attention.
-PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
+# Each of these computes plain softmax attention. Without `flash-attn`, transformers takes the last from the Hub.
+PLAIN_ATTENTION = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d|kernels-community/.*flash.*")
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,12 @@ class Backbone(ABC):
     #: A causal tower pools at the end token and ignores what follows it. Any other pools at its last position.
     causal: ClassVar[bool]
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.text_model = getattr(model, "text_model", model)
 
     @abstractmethod
-    def special_tokens(self, tokenizer: Any | None) -> SpecialTokens: ...
+    def special_tokens(self, tokenizer: PreTrainedTokenizerBase | None) -> SpecialTokens: ...
 
     @abstractmethod
     def project(self, pooled: Tensor) -> Tensor:
@@ -92,7 +94,7 @@ class Backbone(ABC):
 
     @property
     def has_plain_attention(self) -> bool:
-        return self.text_model.config._attn_implementation in PLAIN_ATTENTION and all(
+        return bool(PLAIN_ATTENTION.fullmatch(str(self.text_model.config._attn_implementation))) and all(
             type(getattr(layer, "self_attn", None)) is self.attention_class for layer in self.text_model.encoder.layers
         )
 

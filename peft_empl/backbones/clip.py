@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.clip.modeling_clip import CLIPAttention, CLIPOutput
 
 from .base import Backbone, SpecialTokens
@@ -18,7 +18,7 @@ class ClipTrainingOutput(CLIPOutput):
 
 
 class ClipTower(ImageTower):
-    def __init__(self, model: Any, blocks: Sequence[int]) -> None:
+    def __init__(self, model: PreTrainedModel, blocks: Sequence[int]) -> None:
         super().__init__(model, blocks)
         self.projection = model.visual_projection
 
@@ -44,7 +44,7 @@ class ClipBackbone(Backbone):
     tower_class = ClipTower
     causal = True
 
-    def special_tokens(self, tokenizer: Any | None) -> SpecialTokens:
+    def special_tokens(self, tokenizer: PreTrainedTokenizerBase | None) -> SpecialTokens:
         config = self.text_model.config
         if tokenizer is not None:
             start, end, pad = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id

@@ -8,6 +8,7 @@ The tower's own linear layers and norms are called, so an adapter on them, such 
 here; a tower with any other kind runs its stock `forward` instead.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from ..numerics import precise, unit
 from .base import Backbone, SpecialTokens, TokenIds
@@ -52,6 +54,14 @@ def embed(table: Embed, context: Tensor, ids: Tensor) -> Tensor:
     words = table(ids.clamp(min=0))
     learned = torch.nn.functional.embedding((-1 - ids).clamp(min=0), context.flatten(0, -2))
     return torch.where(ids[..., None] < 0, learned.to(words.dtype), words)
+
+
+def embedding_by(backbone: Backbone, embed: Callable[[], Tensor]) -> RemovableHandle:
+    """Within this context, the stock tower reads these embeddings in place of its table's. Other threads do not."""
+    caller = threading.get_ident()
+    return backbone.token_embedding.register_forward_hook(
+        lambda *_: embed() if threading.get_ident() == caller else None
+    )
 
 
 def encode(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> Tensor:
@@ -138,7 +148,7 @@ def _kept_pass(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed, de
 def _stock_tower(backbone: Backbone, ids: Tensor, embed: Embed) -> tuple[Tensor, Tensor]:
     """Every position's state before the last layer, and after the final norm."""
     tower = backbone.text_model
-    with backbone.token_embedding.register_forward_hook(lambda *_: embed(ids)):
+    with embedding_by(backbone, lambda: embed(ids)):
         output = type(tower).forward(tower, ids.clamp(min=0), output_hidden_states=True, return_dict=True)
     return output.hidden_states[-2], output.last_hidden_state
 

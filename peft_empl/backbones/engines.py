@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from transformers import BaseImageProcessor
 
 from . import int8
 from .base import Backbone
@@ -47,7 +47,7 @@ def int8_pays(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx2"))
 
 
-def is_int8(dtype: Any) -> bool:
+def is_int8(dtype: str | torch.dtype | None) -> bool:
     return dtype in ("int8", torch.int8)
 
 
@@ -75,18 +75,18 @@ class Engine:
         """Whether its features are the stock float32 model's, up to the last digits that a batch's size moves too."""
         return (self.backend, self.dtype) == ("torch", torch.float32)
 
-    def runner(self, backbone: Backbone, blocks: Sequence[int]) -> Run:
+    def runner(self, backbone: Backbone, blocks: Sequence[int], processor: BaseImageProcessor) -> Run:
         stamp = (revision_stamp(backbone.vision_modules()), tuple(blocks))
         with _converting:
             if self._made is None or self._made[0] != stamp:
                 with torch.inference_mode(False), torch.no_grad():
-                    self._made = (stamp, self._make(backbone, blocks))
+                    self._made = (stamp, self._make(backbone, blocks, processor))
             return self._made[1]
 
-    def _make(self, backbone: Backbone, blocks: Sequence[int]) -> Run:
+    def _make(self, backbone: Backbone, blocks: Sequence[int], processor: BaseImageProcessor) -> Run:
         if is_int8(self.dtype):
             check_int8_device(backbone.device)  # the model may have been moved
-            return int8_tower(backbone, blocks, self.backend)
+            return int8_tower(backbone, blocks, processor, self.backend)
         if self.backend == "openvino":
             return float_tower(backbone, blocks, self.dtype)
         tower, device = backbone.tower(blocks).converted(self.dtype), backbone.device
@@ -98,7 +98,7 @@ class Engine:
         return tower
 
 
-def choose_engine(backbone: Backbone, dtype: Any, backend: str | None) -> Engine | None:
+def choose_engine(backbone: Backbone, dtype: str | torch.dtype | None, backend: str | None) -> Engine | None:
     """For a model that was loaded for `dtype`. None is its own forward pass; no `dtype` is the fastest safe one."""
     if backend not in (None, *BACKENDS):
         raise ValueError(f"There is no backend {backend!r}; choose from {', '.join(BACKENDS)}.")

@@ -11,6 +11,7 @@ import torch
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from torch import Tensor
+from transformers import PreTrainedModel
 
 CONFIG_FILE = "config.json"
 SECONDS_TO_ANSWER, SECONDS_BEFORE_ASKING_AGAIN = 2, 30
@@ -43,7 +44,7 @@ def cached_commit(name: str, revision: str | None) -> str | None:
     return Path(found).parent.name if isinstance(found, str) else None
 
 
-def commit_of(model: Any) -> str | None:
+def commit_of(model: PreTrainedModel) -> str | None:
     """The Hub commit of a model's weights. None for a folder, and for weights that are in no cached commit."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not (name := model.name_or_path) or os.path.isdir(name):

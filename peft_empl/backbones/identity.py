@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from ..cache import TensorCache, digest
@@ -23,7 +23,7 @@ NO_EFFECT = ("_", "transformers_version", "architectures", "dtype", "output_", "
 
 
 @torch.no_grad()
-def probe(tower: Any) -> tuple[float, ...]:
+def probe(tower: PreTrainedModel) -> tuple[float, ...]:
     """A few projections of a tower's weights. Unlike a hash, they survive another dtype and added tokens."""
     numbers = []
     for layer in (tower.encoder.layers[0], tower.encoder.layers[-1]):
@@ -63,13 +63,25 @@ def responses_agree(first: Sequence[float], second: Sequence[float]) -> bool:
 
 
 def fingerprint(modules: Iterable[nn.Module]) -> str:
-    """The key of a tower in every cache. It changes with any weight, its config, and any switch of a PEFT adapter."""
+    """The key of a tower in every cache. It changes with a weight, the config, a PEFT adapter's switch, and TF32."""
     pieces: list[Tensor | str] = []
     for module in modules:
         config = own.to_dict() if (own := getattr(module, "config", None)) else {}
         settings = sorted((name, str(value)) for name, value in config.items() if not name.startswith(NO_EFFECT))
         pieces += [*module.state_dict().values(), str(settings), _adapter_switches(module)]
+        pieces += [reduced_precision(device) for device in {weight.device for weight in module.parameters()}]
     return digest(pieces)
+
+
+def reduced_precision(device: torch.device) -> str:
+    """How torch is set to round float32 products on this device: nothing, where they are exact."""
+    backends = torch.backends
+    operations = {
+        "cuda": (backends.cuda.matmul, backends.cudnn.conv),
+        "cpu": (backends.mkldnn.matmul, backends.mkldnn.conv),  # type: ignore[attr-defined]
+    }
+    precisions = [operation.fp32_precision for operation in operations.get(device.type, ())]
+    return "" if set(precisions) <= {"none", "ieee"} else str(precisions)
 
 
 def text_fingerprint_by_files(backbone: Backbone, revision: str | None, checked_for: str) -> str | None:

@@ -9,15 +9,17 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import BaseImageProcessor
 
 from .tower import ImageTower
 
 #: Part of the cache keys: raise it whenever this file starts to give other features.
-VERSION = "1"
+VERSION = "2"
+#: The mean cosine with the float32 features, below which a tower is refused.
+MIN_COSINE = 0.97
 #: SmoothQuant's share of a channel's range that moves into the weights.
 SMOOTHING = 0.5
 INPUT_LEVELS = 255
@@ -31,6 +33,8 @@ GROUPS = (
     ("mlp.fc1",),
     ("mlp.fc2",),
 )
+
+ByLayer = dict[nn.Module, Tensor]
 
 
 class Int8Linear(nn.Module):
@@ -72,27 +76,35 @@ def _node(name: str, dtype: torch.dtype, first: Tensor, *others: Tensor, **attri
 def quantised(tower: ImageTower, batches: Iterable[Tensor]) -> ImageTower:
     """A copy, calibrated on these pixels. A layer of any other kind, such as one with a LoRA, stays as it is."""
     tower = tower.converted(torch.float32)
-    peaks, means = _input_statistics(tower, batches)
+    batches = list(batches)
+    peaks, means, exact = _input_statistics(tower, batches)
     for block in tower.vision.encoder.layers:
         for names in GROUPS:
             if linears := {name: layer for name in names if (layer := block.get_submodule(name)) in peaks}:
                 smoothing = _smoothing(list(linears.values()), peaks[next(iter(linears.values()))])
                 for name, linear in linears.items():
                     block.set_submodule(name, Int8Linear(linear, smoothing, means[linear]))
-    return tower.eval()
+    pooled = exact.shape[1] - len(tower.blocks) * tower.vision.config.hidden_size
+    rounded = torch.cat([tower.eval()(pixels) for pixels in batches])
+    if not (cosine := F.cosine_similarity(rounded[:, :pooled], exact[:, :pooled]).mean().item()) >= MIN_COSINE:
+        raise ValueError(
+            f"Int8 would change this model's answers: its features have a cosine of {cosine:.3f} with the exact ones, "
+            f"and {MIN_COSINE} is the limit. Leave out int8."
+        )
+    return tower
 
 
-def sample_pixels(side: int) -> Tensor:
-    """The two photos that come with scikit-learn, and the middle of each, from −1 to 1."""
+def sample_pixels(image_processor: BaseImageProcessor) -> Tensor:
+    """The two photos that come with scikit-learn, and the middle of each, as the model gets them."""
     from sklearn.datasets import load_sample_images  # slow to import
 
-    photos = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 127.5 - 1
-    middles = photos.tensor_split(3, 2)[1].tensor_split(3, 3)[1]
-    return torch.cat([F.interpolate(some, (side, side), mode="bilinear", antialias=True) for some in (photos, middles)])
+    photos = load_sample_images().images
+    middles = [photo[142:285, 213:427] for photo in photos]
+    return image_processor(images=[*photos, *middles], return_tensors="pt")["pixel_values"]
 
 
-def _input_statistics(tower: ImageTower, batches: Iterable[Tensor]) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
-    """Each channel's largest magnitude and its mean, by linear layer."""
+def _input_statistics(tower: ImageTower, batches: Iterable[Tensor]) -> tuple[ByLayer, ByLayer, Tensor]:
+    """Each channel's largest magnitude and its mean, by linear layer; and the tower's features."""
     peaks, means = defaultdict(list), defaultdict(list)
 
     def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -104,11 +116,11 @@ def _input_statistics(tower: ImageTower, batches: Iterable[Tensor]) -> tuple[dic
         for layer in tower.vision.encoder.layers.modules():
             if type(layer) is nn.Linear:
                 hooks.enter_context(layer.register_forward_pre_hook(note))
-        for pixels in batches:
-            tower(pixels)
+        features = torch.cat([tower(pixels) for pixels in batches])
     return (
         {layer: torch.cat(of_images).amax(0) for layer, of_images in peaks.items()},
         {layer: torch.cat(of_images).mean(0) for layer, of_images in means.items()},
+        features,
     )
 
 

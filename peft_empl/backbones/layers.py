@@ -1,11 +1,12 @@
 """The features that class statistics describe: the pooled one, and those of some earlier layers."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ..bounds import within
 from ..numerics import unit
@@ -31,7 +32,7 @@ class Layers:
             raise ValueError("`layers` must have rising `blocks`, a `width` and a `weight`, or none of them.")
 
     @classmethod
-    def of_model(cls, config: Any) -> "Layers":
+    def of_model(cls, config: PreTrainedConfig) -> "Layers":
         """Half and three quarters of the way up its vision tower."""
         depth, width = config.vision_config.num_hidden_layers, config.vision_config.hidden_size
         return cls(tuple(sorted({max(depth // 2, 1), max(3 * depth // 4, 1)})), width, LAYER_WEIGHT)

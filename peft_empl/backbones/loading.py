@@ -8,8 +8,17 @@ from typing import Any
 import torch
 import transformers
 from accelerate.utils import patch_environment
-from transformers import AutoConfig, AutoModel, AutoProcessor, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 
+from ..messages import counted, some
 from . import TokenIds, family_of
 from .engines import check_int8_device, is_int8
 from .hub import COMMIT_ATTRIBUTE, cached_commit, source_options, split_revision
@@ -18,14 +27,17 @@ from .hub import commit_of as commit_of
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 ZERO_SHOT_TEXT = "a photo of a"
 
+Device = str | torch.device | None
+Precision = str | torch.dtype | None
+
 
 def load_base_model(
     name: str,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
+    device: Device = None,
+    dtype: Precision = None,
     revision: str | None = None,
     text_layers: bool = True,
-) -> tuple[Any, Any]:
+) -> tuple[PreTrainedModel, ProcessorMixin]:
     """A dual model, in float32 on the best device unless told otherwise, and its processor.
 
     `name` is a folder, a Hub id or `ID@REVISION`. Without `text_layers`, encoding a text raises `NoTextTowerError`.
@@ -48,26 +60,33 @@ def load_base_model(
             processor = _processor(name, source)
         # `AutoModel` looks for an adapter beside the weights, and for that alone forgets `local_files_only`.
         options = {**source, "adapter_kwargs": {"local_files_only": source["local_files_only"]}}
+        # On CUDA, training would fetch activation kernels from the Hub, which may have no gradient.
+        options |= {"dtype": dtype or torch.float32, "use_kernels": False, "output_loading_info": True}
         # Given only `.bin` weights, transformers would ask a service to convert them, and download that copy too.
         with patch_environment(disable_safetensors_conversion="1"):
-            model = AutoModel.from_pretrained(name, config=config, dtype=dtype or torch.float32, **options)
+            model, loading = AutoModel.from_pretrained(name, config=config, **options)
+    if missing := sorted(loading["missing_keys"]):
+        raise ValueError(
+            f"The checkpoint {name!r} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}, which would "
+            f"be random: {some(missing, 2)}. Use a whole model, with both towers."
+        )
     setattr(model, COMMIT_ATTRIBUTE, commit)
     return model.to(device).requires_grad_(False), processor
 
 
-def load_processor(name: str, revision: str | None = None) -> Any:
+def load_processor(name: str, revision: str | None = None) -> ProcessorMixin:
     with _opening(name, revision) as (name, source), _named_in_errors(name, source):
         return _processor(name, source)
 
 
-def pick_device(device: str | torch.device | None) -> torch.device:
+def pick_device(device: Device) -> torch.device:
     try:
         return torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
     except (RuntimeError, AssertionError) as error:  # torch asserts that it was built for CUDA
         raise ValueError(f"Cannot use the device {str(device)!r}: {_first_line(error)}") from error
 
 
-def find_tokenizer(name: str | None, revision: str | None = None) -> Any | None:
+def find_tokenizer(name: str | None, revision: str | None = None) -> PreTrainedTokenizerBase | None:
     """The tokenizer stored with a model, or None for a model built from a config or saved without one."""
     if not name:
         return None
@@ -76,11 +95,10 @@ def find_tokenizer(name: str | None, revision: str | None = None) -> Any | None:
             tokenizer = AutoTokenizer.from_pretrained(name, **source)
     except (OSError, ValueError, TypeError):
         return None
-    # Given a folder without tokenizer files, transformers may build a tokenizer of special tokens alone.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+    return tokenizer if _has_words(tokenizer) else None
 
 
-def tokenize(tokenizer: Any, texts: Sequence[str], opening: bool = False) -> list[TokenIds]:
+def tokenize(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], opening: bool = False) -> list[TokenIds]:
     """Token ids, without start and end, of texts that follow other words or else open a sentence.
 
     Every family was trained on lower case. SigLIP 2's tokenizer leaves that to us, and the space before a word too.
@@ -118,13 +136,23 @@ def _named_in_errors(name: str, source: dict[str, Any]) -> Iterator[None]:
         raise OSError(f"Cannot open the model {shown!r} as a folder or a Hub id: {_first_line(error)}") from error
 
 
-def _processor(name: str, source: dict[str, Any]) -> Any:
+def _processor(name: str, source: dict[str, Any]) -> ProcessorMixin:
     """With Pillow's resizing. Where torchvision is installed transformers prefers that, whose pixels differ."""
-    processor = AutoProcessor.from_pretrained(name, **source)
+    try:
+        processor = AutoProcessor.from_pretrained(name, **source)
+    except TypeError:  # SigLIP's tokenizer, given no file
+        processor = None
+    if processor is None or not _has_words(getattr(processor, "tokenizer", processor)):
+        raise ValueError("it lacks its tokenizer's files.")
     if hasattr(processor, "image_processor") and not type(processor.image_processor).__name__.endswith("Pil"):
         # Given to `AutoProcessor`, `backend` would reach the tokenizer too.
         processor.image_processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **source)
     return processor
+
+
+def _has_words(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Given a folder without tokenizer files, transformers may build a tokenizer of special tokens alone."""
+    return len(tokenizer) > len(tokenizer.all_special_ids)
 
 
 def _first_line(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """The image tower outside torch. Converting it takes a while, so each converted tower is kept in the cache."""
 
+import hashlib
 import shutil
 import sys
 import tempfile
@@ -11,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
+from transformers import BaseImageProcessor
 
-from ..cache import cache_root, digest, warn_of_no_cache
+from ..cache import TensorCache, cache_root, digest, warn_of_no_cache
 from ..writing import drafting
 from . import int8
 from .base import Backbone
@@ -32,7 +35,7 @@ def float_tower(backbone: Backbone, blocks: Sequence[int], dtype: torch.dtype) -
     """In OpenVINO."""
     openvino = import_extra("openvino", "openvino")
     folder = _folder(backbone, blocks, openvino.__version__)
-    with suppress(RuntimeError):  # missing or cut short
+    if _is_whole(folder):
         return _in_openvino(folder / "tower.xml", dtype)
 
     side = backbone.model.config.vision_config.image_size
@@ -43,21 +46,23 @@ def float_tower(backbone: Backbone, blocks: Sequence[int], dtype: torch.dtype) -
     return _in_openvino(graph, dtype)
 
 
-def int8_tower(backbone: Backbone, blocks: Sequence[int], runtime: str) -> Run:
+def int8_tower(backbone: Backbone, blocks: Sequence[int], processor: BaseImageProcessor, runtime: str) -> Run:
     """Either runtime reads the same graph."""
-    run = _int8_graph(backbone, blocks, _in_openvino if runtime == "openvino" else _in_onnxruntime)
+    run = _int8_graph(backbone, blocks, processor, _in_openvino if runtime == "openvino" else _in_onnxruntime)
     size = INT8_IMAGES_A_THREAD * torch.get_num_threads()
     return lambda pixels: torch.cat([run(some) for some in pixels.split(size)])
 
 
-def _int8_graph(backbone: Backbone, blocks: Sequence[int], load: Callable[[Path], Run]) -> Run:
-    folder = _folder(backbone, blocks, f"int8 {int8.VERSION}")
-    with suppress(Exception):  # missing or cut short; ONNX Runtime's errors have no narrower base
+def _int8_graph(
+    backbone: Backbone, blocks: Sequence[int], processor: BaseImageProcessor, load: Callable[[Path], Run]
+) -> Run:
+    folder = _folder(backbone, blocks, f"int8 {int8.VERSION} {processor.image_mean} {processor.image_std}")
+    if _is_whole(folder):
         return load(folder / "tower.onnx")
 
     import_extra("onnxscript", "int8")
     print("Converting the image tower to int8, once.", file=sys.stderr, flush=True)
-    pixels = int8.sample_pixels(backbone.model.config.vision_config.image_size)
+    pixels = int8.sample_pixels(processor)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # the cache may be read-only
         file = Path(scratch, "tower", "tower.onnx")
         file.parent.mkdir()
@@ -93,10 +98,26 @@ def _folder(backbone: Backbone, blocks: Sequence[int], form: str) -> Path:
     return cache_root() / "towers" / digest([form, fingerprint(backbone.vision_modules()), str(tuple(blocks))])
 
 
+def _is_whole(folder: Path) -> bool:
+    """A damaged tower may well load, and then give other features."""
+    with suppress(OSError):
+        return TensorCache("towers").get(_checksum(folder.name, folder)) is not None
+    return False
+
+
+def _checksum(name: str, folder: Path) -> str:
+    pieces = [name]
+    for path in sorted(folder.glob("tower.*")):
+        with path.open("rb") as file:
+            pieces.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+    return digest(pieces)
+
+
 def _keep(folder: Path, write: Callable[[Path], object]) -> None:
     try:
         with drafting(folder) as draft:
             write(draft)
+            TensorCache("towers").put(_checksum(folder.name, draft), torch.ones(1))
             shutil.rmtree(folder, ignore_errors=True)
             draft.rename(folder)
     except (OSError, RuntimeError) as error:

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 from transformers.models.siglip.modeling_siglip import SiglipAttention, SiglipOutput
 
 from .base import Backbone, SpecialTokens
@@ -39,7 +39,7 @@ class SiglipBackbone(Backbone):
     tower_class = SiglipTower
     causal = False
 
-    def special_tokens(self, tokenizer: Any | None) -> SpecialTokens:
+    def special_tokens(self, tokenizer: PreTrainedTokenizerBase | None) -> SpecialTokens:
         if tokenizer is not None:
             return SpecialTokens(None, tokenizer.eos_token_id, tokenizer.pad_token_id)
         # The config's `eos_token_id` is CLIP's. SigLIP ends a text with its padding token.

@@ -2,17 +2,18 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 
 class ImageTower(nn.Module):
     """From pixels to the raw features that `Backbone.image_features` gives. It shares the model's weights."""
 
-    def __init__(self, model: Any, blocks: Sequence[int]) -> None:
+    def __init__(self, model: PreTrainedModel, blocks: Sequence[int]) -> None:
         super().__init__()
         self.vision, self.blocks = model.vision_model, tuple(blocks)
 

@@ -2,16 +2,7 @@
 
 import argparse
 
-from .common import (
-    DATA_FLAGS,
-    READING_FLAGS,
-    add_adapter_flags,
-    add_data_flags,
-    add_hub_flags,
-    check_destination,
-    publish,
-    warn_of_ignored,
-)
+from .common import DATA_FLAGS, add_adapter_flags, add_data_flags, add_hub_flags, check_destination, publish
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,16 +11,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--names", nargs="+", metavar="NAME", help="classes that have only a name")
     parser.add_argument("--unlabelled", metavar="DIR", help="images without labels; they replace any earlier ones")
     parser.add_argument("--view", help="the view to add to, if the adapter has several")
-    parser.add_argument("--output_dir", required=True)
+    parser.add_argument("--output_dir", required=True, help="where the result is saved; it may be the adapter's own")
     add_hub_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..adapter.changing.adding import added
+    from ..adapter.changing.adding import add
 
     check_destination(args)
-    if args.dataset is None:
-        warn_of_ignored(args, DATA_FLAGS, "without `--dataset`")
-    what = (args.dataset, args.names, args.descriptions, args.unlabelled, args.classes, args.view)
-    reading = {name: getattr(args, name) for name in ("label_column", *READING_FLAGS)}
-    publish(added(args.adapter, *what, reading, (args.device, args.dtype, args.base_model, args.backend), print), args)
+    flags = (*DATA_FLAGS, "names", "descriptions", "unlabelled", "view", "base_model", "device", "dtype", "backend")
+    publish(add(args.adapter, args.dataset, log=print, **{name: getattr(args, name) for name in flags}), args)

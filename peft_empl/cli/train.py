@@ -1,11 +1,13 @@
 """Train an adapter on labelled images. With no dataset, a demo on handwritten digits."""
 
 import argparse
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from ..messages import printable
+from ..settings import Settings
 from .common import (
     add_data_flags,
     add_device_flags,
@@ -15,6 +17,11 @@ from .common import (
     print_figures,
     publish,
 )
+
+if TYPE_CHECKING:
+    from ..adapter.adapter import Adapter
+
+METAVARS: dict[object, str] = {int: "N", float: "X", str: "TEXT"}
 
 
 def _words(path: str) -> list[str]:
@@ -27,16 +34,17 @@ def _words(path: str) -> list[str]:
     return words
 
 
-SETTINGS: dict[str, Any] = {
-    **dict.fromkeys(["view", "init_text", "prefix_text", "class_position", "learner"], str),
-    **dict.fromkeys(["num_virtual_tokens", "num_prompts", "prompts_per_step", "classes_per_step"], int),
-    **dict.fromkeys(["deep_layers", "deep_tokens"], int),
-    **dict.fromkeys(["vocab_energy", "context_dropout", "empl_weight", "energy_temperature"], float),
-    **dict.fromkeys(["num_unseen", "chain_steps", "chain_images", "prediction_samples", "regularizer_samples"], int),
-    **dict.fromkeys(["chain_step_size", "chain_noise", "regularizer_weight", "frozen_pull"], float),
-    **dict.fromkeys(["chain_moves", "regularizer", "pair_template"], str),
-    **dict.fromkeys(["unseen_words", "regularizer_words"], _words),
-}
+def _parsing(annotation: object) -> dict[str, Any]:
+    """How argparse reads a setting of this type."""
+    if get_origin(annotation) is Literal:
+        return {"metavar": "|".join(get_args(annotation))}
+    if get_origin(annotation) is list:
+        return {"type": _words, "metavar": "FILE"}
+    if inner := get_args(annotation):  # of a union with None, or of a type with bounds
+        return _parsing(inner[0])
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    return {"type": annotation, "metavar": METAVARS[annotation]}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,28 +53,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--unlabelled", metavar="DIR", help="images without labels, to learn from too")
     parser.add_argument("--shots", type=int, help="images a class (default: all)")
     parser.add_argument("--holdout", type=float, help="the fraction of rows to set aside and test on")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="of the draws of images and of the steps (default: 0)")
     parser.add_argument("--from", dest="start_from", metavar="ADAPTER", help="continue from this adapter")
     parser.add_argument(
         "--preset", help="deep (the default); empl, on input tokens; or coop, proda, empl-paper or algebra-paper"
     )
     parser.add_argument("--max_steps", type=int, help="0 takes no gradient step (default: by the images a class)")
-    parser.add_argument("--learning_rate", type=float)
+    parser.add_argument("--learning_rate", type=float, help="default: by the kind of context and the images")
     add_device_flags(parser)
     statistics = partial(parser.add_argument, dest="class_statistics", action="store_const")
     statistics("--no_class_statistics", const=False, help="keep a bare prompt")
     statistics("--class_statistics", const=True, help="with --from: give statistics to an adapter trained without")
     parser.add_argument("--compose_with", nargs="+", metavar="ADAPTER", help="save the composite with these adapters")
-    parser.add_argument("--output_dir", default="empl-adapter")
+    parser.add_argument("--output_dir", default="empl-adapter", help="the adapter's folder (default: %(default)s)")
     parser.add_argument("--save_steps", type=int, metavar="N", help="write a checkpoint every N steps")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in the output folder")
     parser.add_argument("--plot", type=picture_path, metavar="PNG", help="draw the loss and energy curves")
     add_hub_flags(parser)
 
     group = parser.add_argument_group("settings of EMPLConfig; a FILE has a word or phrase on each line")
-    for name, kind in SETTINGS.items():
-        group.add_argument(f"--{name}", type=kind, metavar={int: "N", float: "X", str: "TEXT"}.get(kind, "FILE"))
-    group.add_argument("--second_order", action=argparse.BooleanOptionalAction)
+    for setting in fields(Settings):
+        group.add_argument(f"--{setting.name}", help=setting.metadata["help"], **_parsing(setting.type))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -88,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
         Options.of({name: value for name, value in vars(args).items() if value is not None}),
     )
 
-    def composite() -> Any:
+    def composite() -> "Adapter":
         return compose([source_of(job.adapter(), Path(args.output_dir).resolve().name), *others])
 
     if others:

@@ -1,7 +1,7 @@
 """The Langevin chain on a text tower: EMPL's energy term, and its sampled prediction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -80,10 +80,11 @@ class SampledLogits:
             raise ValueError(
                 "Sampled prediction needs an unseen name, and all of this adapter's are among the classes."
             )
+        settings = replace(self.settings, chain_moves="all")  # it is the classes' prompts that are sampled
         with torch.inference_mode(False), torch.no_grad():
             state = self.context.before_last_layer(self.encoder, [*texts, *unseen])
             self.chain, self.start, self.shared = chain_over(
-                self.encoder, self.settings, self.context, state, self.context.num_prompts, len(unseen)
+                self.encoder, settings, self.context, state, self.context.num_prompts, len(unseen)
             )
         self.chain.steps = self.samples
 

@@ -85,7 +85,6 @@ def draw_step(
     if context.max_unseen_names:
         unseen_candidates = fixed_draw(unseen_candidates, max(context.max_unseen_names, settings.num_unseen))
     unseen = draw(unseen_candidates, settings.num_unseen) if settings.num_unseen else []
-    context = context.perturbed(settings.context_dropout) if torch.is_grad_enabled() else context
     every = [text for name in classes for text in name.texts]
     return Step(encoder, settings, context, images, labels, names, unseen, prompts, every)
 

@@ -20,7 +20,7 @@ def loss_terms(step: Step, task_loss: Callable[[Step], Tensor]) -> list[Term]:
         Term("task", 1.0, task_loss),
         Term("orthogonality", ORTHOGONALITY_WEIGHT * (settings.learner == "proda"), prompt_orthogonality),
         Term("energy", -settings.empl_weight * step.has_energy, sampled_energy),
-        Term("pull", settings.pull_weight, pull),
+        Term("pull", settings.anchor_weight, anchor_loss),
     ]
     if settings.regularizer:
         terms.append(Term("regularizer", settings.regularizer_weight, REGULARIZERS[settings.regularizer]))
@@ -47,6 +47,6 @@ def prompt_orthogonality(step: Step) -> Tensor:
     return orthogonality(step.encode([()])[0])
 
 
-def pull(step: Step) -> Tensor:
+def anchor_loss(step: Step) -> Tensor:
     """KgCoOp's anchor loss: one minus the mean cosine between each name's tuned and frozen feature."""
     return 1 - torch.mean((step.texts * step.frozen([*step.names, *step.unseen])[:, None]).sum(-1))

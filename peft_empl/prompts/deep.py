@@ -36,6 +36,8 @@ class DeepLayout:
     opening_ids: tuple[TokenId, ...]
 
     tensor_name: ClassVar[str] = "empl_deep_context"
+    learning_rate: ClassVar[float] = 0.1
+    least_change: ClassVar[float] = 0.04
     must_agree: ClassVar[dict[str, Any]] = {}
 
     @classmethod
@@ -81,6 +83,8 @@ class DeepContext(Context):
     weights: tuple[float, ...]
     #: In a composite of both kinds, the input tokens that stand in place of the opening words.
     inputs: Context | None = None
+    #: Keep the stock passes even with no gradient, as training follows.
+    is_preparing: bool = False
 
     @classmethod
     def combine(cls, contexts: Sequence["DeepContext"], weights: Sequence[float], inputs: Context | None) -> Self:
@@ -131,7 +135,7 @@ class DeepContext(Context):
     def prepare(self, encoder: TextEncoder, names: Sequence[TokenIds]) -> None:
         """The frozen features follow from the pass that the steps will keep, which spares a second one."""
         if self.inputs is None:
-            frozen = replace(self, learned=(), weights=())
+            frozen = replace(self, learned=(), weights=(), is_preparing=True)
             encoder.remembered(str(self.opening), names, lambda new: frozen.encode(encoder, new)[:, 0], set(names))
 
     def pooled_states(
@@ -180,7 +184,9 @@ class DeepContext(Context):
 
     def _stock_pass(self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None) -> KeptPass:
         if self.inputs is None:
-            return encoder.kept_pass(self._texts(encoder, names), self.layout.layers)
+            learns = any(getattr(one, "requires_grad", False) for one in (*self.learned, *self.weights))
+            keep = self.is_preparing or (learns and torch.is_grad_enabled())
+            return encoder.kept_pass(self._texts(encoder, names), self.layout.layers, keep)
         rows = torch.arange(len(names) * self.num_prompts).view(len(names), -1)
         rows = (rows[:, list(prompts)] if prompts else rows).flatten()
         ids, pooled = self.inputs.frame(encoder, names)

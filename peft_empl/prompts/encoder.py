@@ -3,15 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..backbones import Backbone, SpecialTokens, TokenIds
 from ..backbones.encoder import KeptPass, NoTextTowerError, frozen_features, kept_pass
-from ..backbones.identity import fingerprint, revision_stamp
+from ..backbones.identity import fingerprint, reduced_precision, revision_stamp
 from ..backbones.loading import tokenize
 from ..cache import TensorCache, digest
 from ..numerics import precise, unit
@@ -40,7 +40,9 @@ def mean_over_texts(names: Sequence[ClassName], encode: Callable[[list[TokenIds]
 
 
 class TextEncoder:
-    def __init__(self, backbone: Backbone, special: SpecialTokens, find_tokenizer: Callable[[], Any]) -> None:
+    def __init__(
+        self, backbone: Backbone, special: SpecialTokens, find_tokenizer: Callable[[], PreTrainedTokenizerBase | None]
+    ) -> None:
         self.backbone, self.special, self._find_tokenizer = backbone, special, find_tokenizer
         #: For the length of a step, the Trainer replaces this to share out the texts among its processes.
         self.run_pass: Callable[[TextPass, Tensor, Tensor], Sequence[Tensor]] = run_here
@@ -51,10 +53,10 @@ class TextEncoder:
         self._kept: OrderedDict[tuple[int, TokenIds], KeptPass] = OrderedDict()
 
     @cached_property
-    def tokenizer(self) -> Any | None:
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self._find_tokenizer()
 
-    def use_tokenizer(self, tokenizer: Any) -> None:
+    def use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """In place of the one that would be looked up by the base model's name."""
         if vars(self).get("tokenizer") is not tokenizer:
             if not self.backbone.causal and self.special != self.backbone.special_tokens(tokenizer):
@@ -120,8 +122,8 @@ class TextEncoder:
                 disk.put(keys[name], features[prompt, name])
         return torch.stack([features[prompt, name] for name in names])
 
-    def kept_pass(self, texts: Sequence[TokenIds], depth: int) -> KeptPass:
-        """The stock pass of whole texts. It is remembered, unless the tower's own weights want a gradient."""
+    def kept_pass(self, texts: Sequence[TokenIds], depth: int, keep: bool) -> KeptPass:
+        """The stock pass of whole texts. Training will `keep` it for its next step, and a prediction lets it go."""
         backbone = self.backbone
 
         def compute(new: Sequence[TokenIds]) -> KeptPass:
@@ -131,17 +133,16 @@ class TextEncoder:
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
             return compute(texts)
         self._check_tower()
-        found = {text: self._kept[depth, text] for text in texts if (depth, text) in self._kept}
+        found = {text: one for text in texts if (one := self._kept.pop((depth, text), None))}
         if missing := [text for text in dict.fromkeys(texts) if text not in found]:
             with torch.inference_mode(False), torch.no_grad():
                 for text, *fields in zip(missing, *compute(missing), strict=True):
                     found[text] = KeptPass(*(field.clone() for field in fields))
-        for text, one in found.items():
-            self._kept[depth, text] = one
-            self._kept.move_to_end((depth, text))
-        held = sum(2 * one.keys.nbytes for one in self._kept.values()) if missing else 0
-        while held > MAX_KEPT_BYTES:
-            held -= 2 * self._kept.popitem(last=False)[1].keys.nbytes
+        if keep:
+            self._kept.update({(depth, text): one for text, one in found.items()})
+            held = sum(2 * one.keys.nbytes for one in list(self._kept.values())) if missing else 0
+            while held > MAX_KEPT_BYTES:
+                held -= 2 * self._kept.popitem(last=False)[1].keys.nbytes
         return _stacked([found[text] for text in texts])
 
     def _check_tower(self) -> None:
@@ -151,8 +152,8 @@ class TextEncoder:
     def _key(self, prompt: str, name: TokenIds) -> str:
         if self._fingerprint is None and not self.backbone.text_model.encoder.layers:
             raise NoTextTowerError
-        self._fingerprint = self._fingerprint or fingerprint(self.backbone.text_modules())
-        return digest([self._fingerprint, prompt, str((self.special, name))])
+        self._fingerprint = tower = self._fingerprint or fingerprint(self.backbone.text_modules())
+        return digest([tower, reduced_precision(self.backbone.device), prompt, str((self.special, name))])
 
 
 def _stacked(passes: Sequence[KeptPass]) -> KeptPass:

@@ -1,10 +1,11 @@
 """The kinds of context, and how those of several parts become one."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
+from transformers import PreTrainedTokenizerBase
 
 from ..backbones import Backbone, SpecialTokens, TokenIds
 from ..backbones.loading import tokenize
@@ -14,11 +15,18 @@ from .deep import DeepContext, DeepLayout
 from .tokens import InputTokens, TokenLayout
 
 Layout = Annotated[TokenLayout | DeepLayout, Field(discriminator="kind")]
-TENSOR_NAMES = (TokenLayout.tensor_name, DeepLayout.tensor_name)
+LAYOUTS = (TokenLayout, DeepLayout)
+TENSOR_NAMES = tuple(layout.tensor_name for layout in LAYOUTS)
 TITLES = {"tokens": "input tokens", "deep": "deep context"}
 
 
-def new_context(backbone: Backbone, settings: Settings, special: SpecialTokens, tokenizer: Any | None) -> Context:
+def has_input_tokens(contexts: Iterable[Context | None]) -> bool:
+    return any(isinstance(context, InputTokens) for context in contexts)
+
+
+def new_context(
+    backbone: Backbone, settings: Settings, special: SpecialTokens, tokenizer: PreTrainedTokenizerBase | None
+) -> Context:
     prefix: TokenIds = ()
     init: TokenIds = ()
     if tokenizer is not None:

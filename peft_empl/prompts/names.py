@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
+from transformers import PreTrainedTokenizerBase
 
 from ..backbones import TokenId, TokenIds
 from ..backbones.loading import tokenize
@@ -84,7 +85,9 @@ def are_numbers(classes: Sequence[ClassName]) -> bool:
     return all(re.fullmatch(r"([a-z]|class |label )?\d+", one.text) for name in classes for one in name.wordings)
 
 
-def read_name(tokenizer: Any, label: str, descriptions: Sequence[str], max_tokens: int) -> ClassName:
+def read_name(
+    tokenizer: PreTrainedTokenizerBase, label: str, descriptions: Sequence[str], max_tokens: int
+) -> ClassName:
     texts = [read_as_words(text) for text in (label, *descriptions)]
     own, *others = ids = tokenize(tokenizer, texts)
     unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id

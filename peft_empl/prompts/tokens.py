@@ -38,6 +38,9 @@ class TokenLayout:
     vocab_size: Annotated[int, within(1, 2**24)]
 
     tensor_name: ClassVar[str] = "empl_context"
+    #: Adam's, and the root mean square change below which training has had no effect.
+    learning_rate: ClassVar[float] = 0.05
+    least_change: ClassVar[float] = 0.01
 
     @classmethod
     def of_settings(cls, backbone: Backbone, settings: Settings, prefix: TokenIds, init: TokenIds) -> Self:
@@ -101,17 +104,10 @@ class InputTokens(Context):
     @classmethod
     def combine(cls, contexts: Sequence["InputTokens"], weights: Sequence[float]) -> "InputTokens":
         """Prompt Algebra's Σ θ_i v_i, with the weights scaled to sum to 1."""
-        layout, whole = min((context.layout for context in contexts), key=lambda layout: layout.init_ids), sum(weights)
-        pairs = zip(weights, contexts, strict=True)
-        return cls(
-            layout,
-            torch.stack(
-                [
-                    precise(one.tokens) * torch.as_tensor(weight / whole, dtype=torch.float64).to(one.tokens)
-                    for weight, one in pairs
-                ]
-            ).sum(0),
-        )
+        layout = min((context.layout for context in contexts), key=lambda layout: layout.init_ids)
+        tokens = torch.stack([precise(context.tokens) for context in contexts])
+        shares = torch.stack([torch.as_tensor(weight / sum(weights), dtype=tokens.dtype) for weight in weights])
+        return cls(layout, (shares.to(tokens.device).view(-1, 1, 1, 1) * tokens).sum(0))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

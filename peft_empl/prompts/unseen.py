@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from functools import cache, lru_cache
 from importlib.resources import files
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..backbones import TokenIds
 from ..backbones.loading import tokenize
@@ -64,7 +64,7 @@ def fixed_draw(candidates: Sequence[TokenIds], count: int) -> list[TokenIds]:
 
 @lru_cache(2)  # every step asks for the same
 def _words_unlike(
-    tokenizer: Any, words: tuple[str, ...], classes: tuple[TokenIds, ...], known: tuple[str, ...]
+    tokenizer: PreTrainedTokenizerBase, words: tuple[str, ...], classes: tuple[TokenIds, ...], known: tuple[str, ...]
 ) -> list[TokenIds]:
     names = {*map(tokenizer.decode, classes), *known}
     unlike = [word for word in words or bundled_nouns() if not any(overlaps(word, name) for name in names)]

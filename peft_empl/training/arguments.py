@@ -1,10 +1,14 @@
 import copy
 import math
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
+from ..backbones.loading import Device, pick_device
 from ..settings import preset
 
 FULL_SHOTS = 16
@@ -27,7 +31,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclass
 class EMPLTrainingArguments(TrainingArguments):
-    """`TrainingArguments` with the default recipe. Unless given, the steps and the learning rate follow the data.
+    """`TrainingArguments` that suit a prompt. Unless given, the steps and the learning rate follow the data.
 
     Args:
         label_column: The column of labels. None finds it by name or type.
@@ -89,3 +93,23 @@ class EMPLTrainingArguments(TrainingArguments):
         """
         preset(name)  # refuses an unknown name
         return cls(output_dir, **{**PRESETS.get(name, {}), **changes})
+
+
+def arguments_on(device: Device, make: Callable[..., EMPLTrainingArguments]) -> EMPLTrainingArguments:
+    """`make(use_cpu=...)`, as `TrainingArguments` whose device is this one. Of several processes, each has its own."""
+    picked = pick_device(device)
+    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if picked.type == "cpu":
+        return make(use_cpu=True)  # without it, several processes on a CPU would each train alone
+    if is_launched and device is not None and torch.device(device).index is not None:
+        raise ValueError(
+            f"Each process takes a GPU of its own, so the device cannot be {str(device)!r}. "
+            "Choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    arguments = make(use_cpu=False)
+    if device is not None and not is_launched and arguments.device != picked:
+        # `TrainingArguments` always takes GPU 0. It caches that, and the `Accelerator` reads the shared state.
+        arguments._setup_devices = arguments.distributed_state.device = picked
+        if picked.type != "mps":  # which has only one
+            torch.accelerator.set_device_index(picked.index)
+    return arguments

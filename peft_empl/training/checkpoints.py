@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from ..adapter.adapter import Adapter
 from ..adapter.storage.files import CONFIG_FILE, WEIGHTS_FILE, reader_of
@@ -35,7 +34,7 @@ def begin(folder: Path, data_digest: str) -> None:
 
 
 @contextmanager
-def only_our_own(trainer: Any) -> Iterator[None]:
+def only_our_own(trainer: Trainer) -> Iterator[None]:
     """Around `Trainer.train`, which would overwrite and delete any folder named as a checkpoint."""
     trainer.add_callback(keeper := _Keeper(trainer.args.save_total_limit))
     trainer.args.save_total_limit = None
@@ -50,21 +49,21 @@ class _Keeper(TrainerCallback):
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         every = state.save_steps if args.save_strategy == "steps" else 1
         for step, folder in _numbered(args.output_dir).items() if args.save_strategy != "no" else ():
             is_needed = state.global_step < step <= state.max_steps and (step % every == 0 or step == state.max_steps)
             if is_needed and not (is_ours(folder) or _is_unused(folder)):
                 raise FileExistsError(f"{str(folder)!r} is another program's checkpoint; use another output folder.")
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self._prune(args, state, Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if state.best_model_checkpoint:
             self._prune(args, state)
 
-    def _prune(self, args: Any, state: Any, *needed: Path) -> None:
+    def _prune(self, args: TrainingArguments, state: TrainerState, *needed: Path) -> None:
         """Keep the needed, the best and the newest, up to the limit."""
         if self.limit and self.limit > 0 and args.should_save:
             kept = {*needed, *([Path(state.best_model_checkpoint)] if state.best_model_checkpoint else [])}

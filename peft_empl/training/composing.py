@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from ..adapter.adapter import Adapter
 from ..adapter.changing.combining import Source, check_same_base, check_weights, combine
-from ..adapter.opening import AnyAdapter, as_adapter, load_base_of, open_model
+from ..adapter.changing.intake import check_pairs
+from ..adapter.opening import AnyAdapter, as_adapter, load, open_model
+from ..backbones.loading import Device, Precision
 
 METHODS = ("statistics", "linear", "replay")
 
@@ -23,8 +25,8 @@ def compose(
     preset: str | None = None,
     dataset: Any = None,
     base_model: str | os.PathLike[str] | None = None,
-    device: Any = None,
-    dtype: Any = None,
+    device: Device = None,
+    dtype: Precision = None,
     seed: int = 0,
     backend: str | None = None,
 ) -> Adapter:
@@ -33,13 +35,13 @@ def compose(
         compose(["out/animals", "user/vehicles"]).save_pretrained("both")
 
     Args:
-        adapters: Each a folder, a Hub id, `ID@REVISION`, a classifier or an earlier result.
+        adapters: Each a folder, a Hub id, `ID@REVISION`, an adapted model, a classifier or an earlier result.
         weights: One for each adapter's context, or "auto" to fit them. None: each original part counts once.
         method: "statistics" combines the contexts and merges the class statistics. "linear" is Prompt Algebra's sum of
             contexts, and nothing else. "replay" trains one context on draws from the class statistics.
         remove: The names of parts to take out of the composites among `adapters`.
         pair_template: The text of a pair of views, such as "{color} coloured {object}".
-        preset: For replay: the recipe, such as "deep" or "empl". None: the parts' kind, or deep if they differ.
+        preset: For replay: what it trains, such as "deep" or "empl". None: the parts' kind, or deep if they differ.
         dataset: Labelled images on which to fit automatic weights. None: draws from the class statistics.
         base_model: A copy of the adapters' base model, if it has moved.
         device: Where the model runs. None: a GPU if there is one.
@@ -63,7 +65,8 @@ def compose(
     check_weights(sources, numbers)
     check_same_base(sources)
     if method != "replay" and not automatic:
-        return combine(sources, numbers, method, pair_template, remove)
+        check_pairs(composite := combine(sources, numbers, method, pair_template, remove))
+        return composite
 
     from . import replay  # it imports the Trainer, which takes longer than the rest of a composition
 
@@ -71,9 +74,10 @@ def compose(
         if automatic:
             raise ValueError("Replay fits the context itself, so it has no use for automatic weights.")
         composite = combine(replay.without_misfits(sources), numbers, "statistics", pair_template, remove)
-        return replay.fit_context(composite, *load_base_of(composite, base_model, device, dtype), preset, seed)
+        return replay.fit_context(composite, load(composite, device, dtype, base_model), preset, seed)
 
     composite = combine(sources, None, "statistics", pair_template, remove)
+    check_pairs(composite)
     composite = replace(composite, separate_views=composite.separate_views and method == "statistics")
     fitted = replay.fit_weights(*open_model(composite, device, dtype, base_model, backend), dataset, seed)
     parts = tuple(replace(part, weight=weight) for part, weight in zip(composite.parts, fitted, strict=True))

@@ -6,8 +6,8 @@ from typing import Any
 from ..adapter.adapter import Adapter
 from ..adapter.model import AdaptedModel
 from ..adapter.parts import Part
-from ..prompts.kinds import new_context
-from ..settings import checked_settings, preset
+from ..prompts.kinds import has_input_tokens, new_context
+from ..settings import INPUT_TOKEN_SETTINGS, changed, checked_settings, preset, warn_of_idle
 
 FIXED_BY_THE_CONTEXT = (
     *("init_text", "prefix_text", "num_virtual_tokens", "num_prompts", "class_position", "vocab_energy"),
@@ -18,21 +18,22 @@ WITHOUT_STATISTICS = {"class_statistics": "left out"}
 
 
 def with_settings(adapter: Adapter, changes: dict[str, Any]) -> Adapter:
-    settings = adapter.settings
-    for name in (*FIXED_BY_THE_CONTEXT, *(() if settings.num_virtual_tokens else ("learner", "context_dropout"))):
-        if name in changes and changes[name] != getattr(settings, name):
-            kind = "" if settings.num_virtual_tokens else "deep context, with "
-            raise ValueError(
-                f"`{name}` cannot change with `--from`: the adapter has {kind}{getattr(settings, name)!r}."
-            )
-    return replace(adapter, settings=checked_settings(vars(settings) | changes))
+    before = adapter.settings
+    has_tokens = has_input_tokens(part.context for part in adapter.parts)
+    for name in (*FIXED_BY_THE_CONTEXT, *(() if has_tokens else INPUT_TOKEN_SETTINGS)):
+        if name in changes and changes[name] != getattr(before, name):
+            kind = "" if has_tokens else "deep context, with "
+            raise ValueError(f"`{name}` cannot change with `--from`: the adapter has {kind}{getattr(before, name)!r}.")
+    settings = checked_settings(changed(vars(before), changes))
+    warn_of_idle(settings, before)
+    return replace(adapter, settings=settings)
 
 
 def keeps_statistics(start: Adapter | None, view: str) -> bool:
     """Not where the view's classes were learned without them."""
-    if start is None or view in start.recipes:
+    if start is None or any(part.images and part.view == view for part in start.parts):
         return True
-    learned_bare = any(part.is_bare_prompt and part.classes for part in start.parts) and not start.recipes
+    learned_bare = any(part.is_bare_prompt and part.classes for part in start.parts) and not start.images
     return not (learned_bare or WITHOUT_STATISTICS.items() <= start.history.items())
 
 

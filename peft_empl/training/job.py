@@ -4,25 +4,25 @@ import copy
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
 from transformers import set_seed
 
 from ..adapter.adapter import Adapter
-from ..adapter.changing.adding import match_descriptions
-from ..adapter.changing.learning import set_task
+from ..adapter.changing.intake import checked_names, columns_by_view, labels_in, match_descriptions, with_view_named
 from ..adapter.changing.pooling import set_pool
-from ..adapter.opening import as_adapter, load_base_of
+from ..adapter.opening import AnyAdapter, Loaded, as_adapter, load
 from ..adapter.storage.card import METRIC_TITLES, Result, with_interval
 from ..adapter.storage.config import EMPLConfig
 from ..adapter.storage.files import check_can_save
-from ..backbones.loading import DEFAULT_MODEL, load_base_model
+from ..backbones.loading import DEFAULT_MODEL, Device, Precision
 from ..classifier.classifier import PromptClassifier, model_and_encoder, of_loaded
-from ..data.decisions import warn_of_counted
 from ..data.descriptions import read_descriptions
 from ..data.images import UnreadableImageError
 from ..data.sources import TrainingData, read_training_data
@@ -33,11 +33,11 @@ from ..messages import some
 from ..prompts.kinds import TITLES
 from ..tuner.live import active_model, attach
 from ..writing import locked
-from .arguments import EMPLTrainingArguments
+from .arguments import EMPLTrainingArguments, arguments_on
 from .checkpoints import to_resume
 from .continuing import keeps_statistics, start_view, with_settings
-from .devices import arguments_on
 from .options import Options
+from .steps import own_state
 from .trainer import EMPLTrainer
 
 
@@ -55,32 +55,31 @@ class Job:
     """It trains a view for each column of labels, one after another, on one base model."""
 
     def __init__(self, dataset: Any, output_dir: str, options: Options) -> None:
-        self.options, self.trainers = options, dict[str, EMPLTrainer]()
-        self.start = start = None if options.start_from is None else as_adapter(options.start_from)
+        self.options = options
+        self.trainers: dict[str, EMPLTrainer] = {}
+        start = None if options.start_from is None else as_adapter(options.start_from)
         self.arguments = _arguments(output_dir, options)
         self.data = _read(dataset, options, start)
-        labels = [label for data in self.data.values() for label in data.train.classes]
-        known = [
-            *(start.classes if start else []),
-            *(one for data in self.data.values() for one in data.train.left_out),
-        ]
-        self.descriptions = match_descriptions(read_descriptions(options.descriptions or {}), [*labels, *known])
+        rows = {view: data.train for view, data in self.data.items()}
+        self.start = start = start and with_view_named(start, rows)
+        labels = [label for view in rows for label in labels_in(start, view, rows[view])]
+        self.descriptions = match_descriptions(read_descriptions(options.descriptions or {}), labels)
         self.pool_images = None if options.unlabelled is None else read_pool(options.unlabelled)
-        for view, data in self.data.items():
-            if self.pool_images is not None and (data.train.multi_label or not self._keeps_statistics(view)):
-                raise ValueError("Unlabelled images need one label an image, and a run that keeps class statistics.")
+        if self.pool_images is not None and any(
+            rows[one].multi_label or not self._keeps_statistics(one) for one in rows
+        ):
+            raise ValueError("Unlabelled images need one label an image, and a run that keeps class statistics.")
 
         set_seed(options.seed)
-        self.model, self.processor = _model(options, start, next(iter(self.data)), self.arguments.device)
-        self.adapted, dtype = active_model(self.model), options.dtype or (start and start.default_dtype)
-        self.classifier = partial(of_loaded, self.model, self.processor, dtype, options.backend)
+        self.model, loaded = _model(options, start, next(iter(rows)), self.arguments.device)
+        self.processor, self.adapted = loaded.processor, active_model(self.model)
+        self.classifier = partial(of_loaded, self.model, self.processor, loaded.dtype, options.backend)
         self.encoder = model_and_encoder(self.classifier(()))[1]
         if options.license:
             adapter = self.adapted.adapter
             self.adapted.store(replace(adapter, card_header={**adapter.card_header, "license": options.license}))
-        for data in self.data.values():  # a bad name stops us before encoding
-            set_task(self.adapted, data.train.multi_label)
-            self.adapted.class_names(data.train.classes, self.descriptions)
+        for view in rows:  # a bad name in any column stops us before encoding
+            checked_names(self.adapted, view, rows[view], self.descriptions)
 
     @property
     def is_first_process(self) -> bool:
@@ -109,12 +108,13 @@ class Job:
         start_view(self.adapted, view)
         arguments = copy.copy(self.arguments)
         arguments.class_statistics = self._keeps_statistics(view)
+        labels = set(labels_in(self.adapted.adapter, view, data.train))
         trainer = EMPLTrainer(
             self.model,
             arguments,
             train_dataset=data.train,
             processing_class=self.processor,
-            descriptions=self.descriptions,
+            descriptions={label: texts for label, texts in self.descriptions.items() if label in labels},
         )
         self.trainers[view], trainer.encoder = trainer, self.encoder
         trainer.check_data()
@@ -133,10 +133,7 @@ class Job:
                 raise UnreadableImageError(f"{error} {more}") from error
             raise
         if trainer.counted and self.start:
-            self.say(trainer.counted.summary)
-            assert trainer.train_features is not None
-            counted_ids = (one.images.ids for one in self.adapted.adapter.labellings(view).values())
-            warn_of_counted(data.train.dropped, trainer.train_features.ids, counted_ids)
+            self.say(str(trainer.counted))
         if trainer.has_one_class and len(self.adapted.labels()) == 1:
             self.say("One class is a filter: it answers that class or none. `evaluate` tests it beside other classes.")
 
@@ -176,7 +173,37 @@ class Job:
             print(message, file=sys.stderr, flush=True)
 
 
-def fit(dataset: Any, *, output_dir: str | os.PathLike[str] | None = None, **flags: Any) -> PromptClassifier:
+@own_state()
+def fit(
+    dataset: Any,
+    *,
+    output_dir: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | None = None,
+    label_column: str | Sequence[str] | None = None,
+    image_column: str | None = None,
+    image_dir: str | os.PathLike[str] | None = None,
+    label_separator: str | None = None,
+    dataset_config: str | None = None,
+    descriptions: Any = None,
+    classes: Sequence[str] | None = None,
+    shots: int | None = None,
+    holdout: float | None = None,
+    unlabelled: Any = None,
+    start_from: AnyAdapter = None,
+    preset: str | None = None,
+    max_steps: int | None = None,
+    learning_rate: float | None = None,
+    seed: int = 0,
+    class_statistics: bool | None = None,
+    no_class_statistics: bool = False,
+    save_steps: int | None = None,
+    resume: bool = False,
+    device: Device = None,
+    dtype: Precision = None,
+    backend: str | None = None,
+    license: str | None = None,
+    **settings: object,
+) -> PromptClassifier:
     """Train a classifier.
 
         classifier = fit("photos")
@@ -185,31 +212,42 @@ def fit(dataset: Any, *, output_dir: str | os.PathLike[str] | None = None, **fla
     Args:
         dataset: A folder for each class, a table, an archive, a Hub id, a `Dataset`, or a dictionary of splits.
         output_dir: Where to save the adapter. None: nothing is written.
-        flags: Any setting of `EMPLConfig`, and these:
-
-            - `model`: the base model's folder, Hub id or `ID@REVISION`. None: SigLIP.
-            - `label_column` (one, or a list for a view each), `image_column`, `image_dir`, `label_separator`,
-              `dataset_config`: how the dataset is read.
-            - `descriptions`: from labels to the text or texts that the model reads for each; or a file of those.
-            - `classes`, `shots`: keep only these classes, and so many images of each.
-            - `holdout`: the share of the rows to set aside and test on.
-            - `unlabelled`: a folder or `Dataset` of images without labels, to learn from too.
-            - `start_from`: an adapter or a classifier to go on from.
-            - `preset`: "deep" (the default), "empl", "coop", "proda", "empl-paper" or "algebra-paper".
-            - `max_steps`, `learning_rate`, `seed`: of the optimiser. With 0 steps only the statistics are made.
-            - `no_class_statistics`: keep a bare prompt.
-            - `save_steps`, `resume`: write a checkpoint every so many steps, and go on from the last.
-            - `device`, `dtype`, `backend`: as for `PromptClassifier.from_pretrained`.
-            - `license`: for the card.
+        model: The base model's folder, Hub id or `ID@REVISION`. None: SigLIP.
+        label_column: The column of labels, or a list for a view each. None: found by its name or type.
+        image_column: The column of images, likewise.
+        image_dir: The folder of the images that a table names.
+        label_separator: What separates the tags within one cell.
+        dataset_config: The configuration of a Hub dataset.
+        descriptions: From labels to the text or texts that the model reads for each; or a file of those.
+        classes: Keep only these classes.
+        shots: Keep so many images of each class.
+        holdout: The share of the rows to set aside and test on.
+        unlabelled: A folder or `Dataset` of images without labels, to learn from too.
+        start_from: An adapter or a classifier to go on from.
+        preset: "deep" (the default), "empl", "coop", "proda", "empl-paper" or "algebra-paper".
+        max_steps: With 0, only the statistics are made. None: by the images a class.
+        learning_rate: None: by the kind of context and the images a class.
+        seed: Of the draws of images and of the steps.
+        class_statistics: False keeps a bare prompt. None: they are kept, unless `start_from` was trained without.
+        no_class_statistics: The same as `class_statistics=False`, under the name of `train`'s flag.
+        save_steps: Write a checkpoint every so many steps.
+        resume: Go on from the last checkpoint in `output_dir`.
+        device: Where the model runs. None: a GPU if there is one.
+        dtype: The image tower's precision. None: the fastest that is safe.
+        backend: What runs the image tower: "torch" or "openvino".
+        license: For the card.
+        settings: Any setting of `EMPLConfig`.
     """
-    flags |= {"class_statistics": False} if flags.pop("no_class_statistics", False) else {}
-    options = Options.of(flags)
-    if flags:
-        raise TypeError(f"fit() has no argument {next(iter(flags))!r}.")
-    if output_dir is None and (options.save_steps or options.resume):
+    class_statistics = False if no_class_statistics else class_statistics
+    options = Options.of(locals() | settings)
+    if unknown := settings.keys() - options.settings.keys():
+        raise TypeError(f"fit() has no argument {min(unknown)!r}.")
+    if output_dir is None and (save_steps or resume):
         raise ValueError("Checkpoints need an `output_dir`.")
-    with tempfile.TemporaryDirectory() as scratch, locked(folder := os.fspath(output_dir or scratch)):
-        job = Job(dataset, folder, options)
+    # Of several processes only the first writes. The others would wait for its lock, and it for them.
+    turn = locked(output_dir) if output_dir and os.environ.get("RANK", "0") == "0" else nullcontext()
+    with turn, tempfile.TemporaryDirectory() as scratch:
+        job = Job(dataset, os.fspath(output_dir or scratch), options)
         job.train()
         if output_dir is not None:
             job.save(output_dir)  # an unreadable test image must not cost the adapter
@@ -224,7 +262,11 @@ def fit(dataset: Any, *, output_dir: str | os.PathLike[str] | None = None, **fla
 def _read(dataset: Any, options: Options, start: Adapter | None) -> dict[str, TrainingData]:
     """By view. Every column sets the same rows aside."""
     found: dict[str, TrainingData] = {}
-    for view, column in options.columns_by_view(start).items():
+    columns = columns_by_view(start, options.settings.get("view"), options.label_column)
+    for name in ("classes", "save_steps", "resume"):
+        if len(columns) > 1 and getattr(options, name):
+            raise ValueError(f"`{name}` cannot be used with several label columns.")
+    for view, column in columns.items():
         reading = replace(options.reading, label_column=column, as_tags=bool(start and start.multi_label))
         read = partial(read_training_data, dataset, reading, options.classes, seed=options.seed)
         if not found or options.holdout is None:
@@ -246,16 +288,18 @@ def _arguments(output_dir: str, options: Options) -> EMPLTrainingArguments:
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     given |= {"save_strategy": "steps", "save_total_limit": 2} if options.save_steps else {}
     check_can_save(output_dir)
-    return arguments_on(options.device, partial(EMPLTrainingArguments.from_preset, options.recipe, output_dir, **given))
+    return arguments_on(
+        options.device, partial(EMPLTrainingArguments.from_preset, options.preset_name, output_dir, **given)
+    )
 
 
-def _model(options: Options, start: Adapter | None, view: str, device: torch.device) -> tuple[Any, Any]:
+def _model(options: Options, start: Adapter | None, view: str, device: torch.device) -> tuple[PeftModel, Loaded]:
     if start is None:
-        config = EMPLConfig.from_preset(options.recipe, **{**options.settings, "view": view})
-        base, processor = load_base_model(os.fspath(options.model or DEFAULT_MODEL), device, options.dtype)
-        return get_peft_model(base, config), processor
+        config = EMPLConfig.from_preset(options.preset_name, **{**options.settings, "view": view})
+        loaded = load(options.model or DEFAULT_MODEL, device, options.dtype, is_base_model=True)
+        return get_peft_model(loaded.base, config), loaded
     if options.preset:
         raise ValueError("`--from` keeps the adapter's own settings, so it cannot be used with `--preset`.")
     start = with_settings(start, options.settings)
-    base, processor = load_base_of(start, options.model, device, options.dtype)
-    return attach(start, base, trainable=True), processor
+    loaded = load(start, device, options.dtype, options.model)
+    return attach(start, loaded.base, trainable=True), loaded

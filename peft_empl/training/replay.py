@@ -7,22 +7,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import set_seed
 
 from ..adapter.adapter import Adapter
 from ..adapter.changing.combining import Source
 from ..adapter.model import AdaptedModel
-from ..adapter.opening import new_model, on_base
+from ..adapter.opening import Loaded, new_model, on_base
 from ..adapter.parts import Part
 from ..data.features import FeatureSet, ImageEncoder
 from ..data.labelled import LabelledImages
 from ..heads.classes import ClassModel
 from ..heads.regression import draw_features
 from ..losses.learners import class_logits
-from ..prompts.kinds import combine
+from ..prompts.kinds import combine, has_input_tokens
 from ..prompts.names import ClassName
 from ..settings import Settings, preset
 from ..tuner.live import active_model, attach
 from .arguments import EMPLTrainingArguments
+from .steps import own_state
 from .trainer import EMPLTrainer
 
 DRAWS_PER_CLASS = 200
@@ -39,28 +41,30 @@ def without_misfits(sources: Sequence[Source]) -> list[Source]:
         return not (longest and part.context and part.context.layout.must_agree not in ({}, longest.must_agree))
 
     def fitting(adapter: Adapter) -> Adapter:
-        if all(map(fits, adapter.parts)):
-            return adapter
         parts = tuple(part if fits(part) else replace(part, context=None, weight=0.0) for part in adapter.parts)
-        return replace(adapter, parts=parts, settings=replace(adapter.settings, num_virtual_tokens=None))
+        return replace(adapter, parts=parts)
 
     return [Source(name, fitting(adapter)) for name, adapter in sources]
 
 
-def fit_context(composite: Adapter, base: Any, processor: Any, recipe: str | None, seed: int) -> Adapter:
-    """One plain context, trained on draws as `recipe` would train it on images. By default it is the parts' kind."""
+@own_state()
+def fit_context(composite: Adapter, loaded: Loaded, preset_name: str | None, seed: int) -> Adapter:
+    """One plain context, trained on draws as the preset would train it on images. By default it is the parts' kind."""
     if len(composite.views) > 1:
         views = ", ".join(composite.views)
         raise ValueError(f"Replay unites the classes of one view, but the parts have several: {views}.")
-    ((view, classes),), model = composite.views.items(), on_base(composite, base, processor.tokenizer)
+    ((view, classes),) = composite.views.items()
+    base, processor = loaded.base, loaded.processor
+    model = on_base(composite, base, processor.tokenizer)
+    set_seed(seed)
     features, labels = _draws(model, view, seed)
     draws = FeatureSet(features, torch.arange(len(labels)), labels, [name.label for name in classes.names])
 
-    settings, has_tokens = composite.settings, bool(composite.settings.num_virtual_tokens)
-    if recipe or not has_tokens or settings.is_deep:
+    settings, has_tokens = composite.settings, has_input_tokens(model.contexts())
+    if preset_name or not has_tokens or settings.is_deep:
         own = {name: getattr(settings, name) for name in ("view", "excluded_words", "unseen_words")}
-        is_own_kind = not (recipe or has_tokens) and settings.is_deep
-        settings = settings if is_own_kind else Settings(**preset(recipe or "deep", **own))
+        is_own_kind = not (preset_name or has_tokens) and settings.is_deep
+        settings = settings if is_own_kind else Settings(**preset(preset_name or "deep", **own))
         start = new_model(model.backbone, settings, model.adapter.origin, processor.tokenizer).adapter
         context = start.parts[0].context
     else:  # input tokens go on from their mean
@@ -72,7 +76,7 @@ def fit_context(composite: Adapter, base: Any, processor: Any, recipe: str | Non
 
     with tempfile.TemporaryDirectory() as folder:
         options = {"seed": seed, "class_statistics": False, "use_cpu": base.device.type == "cpu"}
-        args = EMPLTrainingArguments.from_preset(recipe or "empl", folder, **options)
+        args = EMPLTrainingArguments.from_preset(preset_name or "empl", folder, **options)
         args = args.for_shots(composite.counts(view).mean().item(), start.settings.is_deep)
         EMPLTrainer(peft_model, args, train_dataset=draws, processing_class=processor).train()
     history = {
@@ -85,6 +89,7 @@ def fit_context(composite: Adapter, base: Any, processor: Any, recipe: str | Non
     return result
 
 
+@own_state()
 def fit_weights(model: AdaptedModel, encoder: ImageEncoder, dataset: Any, seed: int) -> list[float]:
     """The weight of each original part at which the combined context has the lowest cross-entropy."""
     adapter, backbone = model.adapter, model.backbone

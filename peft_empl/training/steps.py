@@ -1,18 +1,35 @@
-"""What the Trainer's loop needs around a step: its batches, processes, precision and progress bar."""
+"""What the Trainer's loop needs around a step: its batches, processes, random state and progress bar."""
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import itemgetter
-from typing import Any
 
+import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..prompts.encoder import TextEncoder, TextPass, run_here
+
+
+@contextmanager
+def own_state() -> Iterator[None]:
+    """Gradients are on, whatever the caller has set, and the caller's random generators are put back afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    devices = range(torch.get_device_module(accelerator).device_count() if accelerator else 0)
+    forked = torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cpu")
+    try:
+        with forked, torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 class FeatureBatches(torch.utils.data.Dataset):
@@ -37,7 +54,7 @@ class FeatureBatches(torch.utils.data.Dataset):
 
 
 @contextmanager
-def texts_shared_out(encoder: TextEncoder, accelerator: Any) -> Iterator[None]:
+def texts_shared_out(encoder: TextEncoder, accelerator: Accelerator) -> Iterator[None]:
     """Each process encodes its share of a step's texts and gathers the rest, so all compute the same loss."""
     count, index = accelerator.num_processes, accelerator.process_index
 
@@ -63,18 +80,20 @@ def texts_shared_out(encoder: TextEncoder, accelerator: Any) -> Iterator[None]:
 class Progress(TrainerCallback):
     """One bar on standard error, in place of a line a step on standard output."""
 
-    bar: Any = None
+    bar: tqdm
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         hidden = args.disable_tqdm or not state.is_world_process_zero
         self.bar = tqdm(total=state.max_steps, initial=state.global_step, desc="Training", unit="step", disable=hidden)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self.bar.update()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: object
+    ) -> None:
         if "task" in logs:
             self.bar.set_postfix(loss=f"{logs['task']:.3f}", refresh=False)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self.bar.close()

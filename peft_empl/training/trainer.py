@@ -4,24 +4,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import EvalPrediction, PrinterCallback, ProgressCallback, Trainer, set_seed
+from huggingface_hub import CommitInfo
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import EvalPrediction, PrinterCallback, ProcessorMixin, ProgressCallback, Trainer, set_seed
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 
 from ..adapter.adapter import Adapter
 from ..adapter.changing.batch import Outcome
-from ..adapter.changing.learning import (
-    add_images,
-    add_names,
-    drop_statistics,
-    fit_label_threshold,
-    note_column,
-    set_task,
-)
+from ..adapter.changing.intake import checked_names, labels_in, match_descriptions, take_in
+from ..adapter.changing.learning import fit_label_threshold
 from ..adapter.opening import draw_sampling_names
 from ..adapter.storage.card import Result
 from ..adapter.storage.files import check_can_push, check_can_save
-from ..adapter.storage.formats import CONTEXT_NAMES
+from ..backbones import Backbone
 from ..backbones.engines import bfloat16_pays
 from ..backbones.loading import load_processor
 from ..data.descriptions import read_descriptions
@@ -31,13 +28,25 @@ from ..data.splits import ReadOptions
 from ..data.unlabelled import images_of, lacks_labels
 from ..evaluation.report import Scores, among_all_classes, score, unseen_rows
 from ..messages import some
+from ..prompts.kinds import has_input_tokens
 from ..prompts.names import ClassName, are_numbers, check_distinct
+from ..tuner.layer import EMPLLayer
 from ..tuner.live import active_model
 from . import checkpoints
 from .arguments import EMPLTrainingArguments
 from .continuing import WITHOUT_STATISTICS
-from .ignored import header_entries, warn_of_ignored
-from .steps import FeatureBatches, Progress, texts_shared_out
+from .steps import FeatureBatches, Progress, own_state, texts_shared_out
+
+OWN_BATCHES = "the steps run on cached image features"
+#: What users of the stock `Trainer` may ask for that has no meaning here, and why.
+IGNORED = {
+    "data_collator": OWN_BATCHES,
+    "dataloader_drop_last": OWN_BATCHES,
+    "batch_eval_metrics": "`compute_metrics` gets all the rows at once",
+    "include_for_metrics": "`compute_metrics` gets the logits and the labels",
+}
+#: The arguments of `create_model_card` that go into the card's header, and their keys there.
+CARD_KEYS = {"language": "language", "license": "license", "tags": "tags", "dataset_tags": "datasets"}
 
 
 class EMPLTrainer(Trainer):
@@ -59,14 +68,15 @@ class EMPLTrainer(Trainer):
             the model's output, whose `loss`, `loss_terms` and `logits_per_image` carry their gradients.
     """
 
+    @own_state()
     def __init__(
         self,
-        model: Any,
+        model: nn.Module,
         args: EMPLTrainingArguments | None = None,
         *,
         train_dataset: Any = None,
         eval_dataset: Any = None,
-        processing_class: Any = None,
+        processing_class: ProcessorMixin | None = None,
         descriptions: Any = None,
         **trainer_options: Any,
     ) -> None:
@@ -84,12 +94,15 @@ class EMPLTrainer(Trainer):
         if not (hasattr(processing_class, "tokenizer") and hasattr(processing_class, "image_processor")):
             raise TypeError("`processing_class` must be the model's whole processor, as from `AutoProcessor`.")
         adapted.text.use_tokenizer(processing_class.tokenizer)
-        warn_of_ignored(adapted.backbone, args, trainer_options)
+        _check_other_adapters(adapted.backbone)
+        for name, reason in IGNORED.items():
+            if trainer_options.get(name) or getattr(args, name, None):
+                warnings.warn(f"`{name}` is ignored: {reason}.", stacklevel=3)
         self.encoder = ImageEncoder(adapted.backbone, processing_class.image_processor, adapted.layers)
         #: The training images as the last `train` saw them, and what became of them in the statistics.
         self.train_features: FeatureSet | None = None
         self.counted: Outcome | None = None
-        self._view, self._descriptions = adapted.adapter.settings.view, read_descriptions(descriptions or {})
+        self._view = adapted.adapter.settings.view
         self._results: dict[str, list[Result]] = {}
         self._terms: dict[str, Tensor] = {}
         self._loaded_best = False
@@ -99,9 +112,10 @@ class EMPLTrainer(Trainer):
             train_dataset = self._read(train_dataset)
             self._columns = replace(self._columns, as_tags=train_dataset.multi_label)
             counts = train_dataset.counts.float()
-            args = args.for_shots(
-                counts[counts > 0].mean().nan_to_num(1).item(), not adapted.adapter.settings.num_virtual_tokens
-            )
+            shots = counts[counts > 0].mean().nan_to_num(1).item()
+            args = args.for_shots(shots, is_deep=not has_input_tokens(adapted.contexts()))
+        labels = labels_in(adapted.adapter, self._view, train_dataset)
+        self._descriptions = match_descriptions(read_descriptions(descriptions or {}), labels)
         if isinstance(eval_dataset, dict):
             eval_dataset = {name: self._read(rows) for name, rows in eval_dataset.items()}
         elif eval_dataset is not None:
@@ -116,7 +130,8 @@ class EMPLTrainer(Trainer):
 
     # Training
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+    @own_state()
+    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> TrainOutput:
         args, model = self.args, self.adapted
         checkpoint = checkpoints.to_resume(args.output_dir, resume_from_checkpoint) if resume_from_checkpoint else None
         data = self._count_images(checkpoint)
@@ -128,6 +143,7 @@ class EMPLTrainer(Trainer):
         with checkpoints.only_our_own(self):
             output = super().train(checkpoint, **kwargs) if self.takes_steps else TrainOutput(0, 0.0, {})
         self.model.eval()
+        model.warn_if_unmoved()
         fit_label_threshold(model, data)
         model.store(replace(model.adapter.with_parts(model.adapter.parts), history=self._history()))
         return output
@@ -141,19 +157,18 @@ class EMPLTrainer(Trainer):
         """One class has no rival, so its loss has nothing to teach a prompt."""
         return bool(self.args.max_steps) and not self.has_one_class
 
-    def check_data(self) -> tuple[Any, list[ClassName]]:
+    def check_data(self) -> tuple[LabelledImages | FeatureSet, list[ClassName]]:
         """All that can be refused before an image is encoded. Returns the training rows and their classes."""
         if self.train_dataset is None:
             raise ValueError("Training needs a `train_dataset`.")
-        if self.takes_steps and not any(context.requires_grad for context in self.adapted.parameters):
+        if self.takes_steps and not any(context.requires_grad for context in self.adapted.parameters.values()):
             raise ValueError("The adapter is frozen; load it with `is_trainable=True`.")
         rows = self.train_dataset.without_empty_classes()
         if not rows.classes:
             raise ValueError("Training needs images of one class or more; the data has none.")
         if self.has_one_class and not self.args.class_statistics:
             raise ValueError(f"One class, {some(rows.classes)}, is a filter, and that needs class statistics.")
-        set_task(self.adapted, rows.multi_label)
-        names = self.adapted.class_names(rows.classes, self._descriptions)
+        names = checked_names(self.adapted, self._view, rows, self._descriptions)
         described = self.adapted.described(names, self._view)[0]
         if self.args.class_statistics:
             self.adapted.check_fresh()
@@ -176,23 +191,14 @@ class EMPLTrainer(Trainer):
         if self.takes_steps:
             texts = [text for name in model.described(names, view)[0] for text in name.texts]
             model.context(view).prepare(model.text, texts)
-        if self.args.class_statistics:
-            self.counted = add_images(model, view, names, data)
-        else:
-            if view in model.adapter.recipes:
-                warnings.warn(
-                    f"This run keeps no class statistics, so those that {view!r} had are dropped.", stacklevel=2
-                )
-            drop_statistics(model, view)
-            add_names(model, view, names)
-        note_column(model, view, getattr(rows, "columns", ()))
-        draw_sampling_names(model)
-        if checkpoint:
-            try:
+        try:
+            data, self.counted = take_in(model, view, rows, data, self._descriptions, self.args.class_statistics)
+            draw_sampling_names(model)
+            if checkpoint:
                 checkpoints.check_same_run(checkpoint, model.adapter, checkpoints.digest_of(data))
-            except ValueError:
-                model.store(before)
-                raise
+        except ValueError:
+            model.store(before)
+            raise
         self.train_features, self._results, self._loaded_best = data, {}, False
         return data
 
@@ -212,11 +218,11 @@ class EMPLTrainer(Trainer):
     def _shows_progress(self) -> bool:
         return self.is_world_process_zero() and not self.args.disable_tqdm
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> DataLoader:
         return self._batches.loader()
 
     def compute_loss(
-        self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
+        self, model: nn.Module, inputs: dict[str, Tensor], return_outputs: bool = False, **_: object
     ) -> Any:
         backbone, hook = self.adapted.backbone, self.compute_loss_func
         fast = bfloat16_pays(backbone) if self.args.fast_steps is None else self.args.fast_steps
@@ -225,7 +231,11 @@ class EMPLTrainer(Trainer):
         with precision, texts_shared_out(self.adapted.text, self.accelerator):
             # The statistics already hold these images, so a loss on their scores would leave nothing to learn.
             output = model(**inputs, **options, prompt_only=True, loss_only=hook is None)
-        loss = output.loss if hook is None else hook(output, inputs["labels"], num_items_in_batch=num_items_in_batch)
+        loss = output.loss
+        if hook is not None:
+            # The Trainer divides no hook's loss under accumulation. With this count, a mean and a sum are both right.
+            loss = hook(output, inputs["labels"], num_items_in_batch=len(inputs["labels"]))
+            loss = loss / self.current_gradient_accumulation_steps
         self._check_finite("loss", loss)
         self._terms = {name: term.detach() for name, term in output.loss_terms.items()}
         return (loss, output) if return_outputs else loss
@@ -233,7 +243,7 @@ class EMPLTrainer(Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         # A loss scaler expects overflows, and skips those steps.
-        for context in self.adapted.parameters if self.accelerator.scaler is None else ():
+        for context in self.adapted.parameters.values() if self.accelerator.scaler is None else ():
             if context.grad is not None:
                 self._check_finite("gradient", context.grad.abs().max())
         return loss
@@ -345,29 +355,31 @@ class EMPLTrainer(Trainer):
 
     def create_model_card(self, **options: Any) -> None:
         """Save the adapter with its card, which from now on has the given `license`, `language`, `tags` and so on."""
-        adapter = self.adapted.adapter
-        self.adapted.store(replace(adapter, card_header={**adapter.card_header, **header_entries(options)}))
+        header = dict(self.adapted.adapter.card_header)
+        for name, value in options.items():
+            if value is not None and name in CARD_KEYS:
+                header[CARD_KEYS[name]] = [value] if name == "tags" and isinstance(value, str) else value
+            elif value is not None:
+                warnings.warn(f"`{name}` is ignored: the card takes that from the adapter and its tests.", stacklevel=2)
+        self.adapted.store(replace(self.adapted.adapter, card_header=header))
         self._save()
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: object = None) -> None:
         # The Trainer's own would add a pickle of the arguments.
         if self.args.should_save:
             self.saved_adapter().save_pretrained(output_dir or self.args.output_dir)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         if self.args.should_save and self.train_features:
             folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
             checkpoints.begin(folder, checkpoints.digest_of(self.train_features))
         super()._save_checkpoint(model, trial)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """Only the context: the statistics are those of the same images."""
-        saved, present = (
-            Adapter.load(resume_from_checkpoint).written()[1],
-            self.adapted.layer.tensors(self.adapted.name),
-        )
-        for name in saved.keys() & CONTEXT_NAMES:
-            present[name].data.copy_(saved[name])
+        saved = Adapter.load(resume_from_checkpoint).written()[1]
+        for name, context in self.adapted.parameters.items():
+            context.data.copy_(saved[name])
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)
@@ -389,7 +401,7 @@ class EMPLTrainer(Trainer):
         revision: str | None = None,
         blocking: bool = True,
         **card_options: Any,
-    ) -> Any:
+    ) -> CommitInfo | None:
         """Save the adapter in `output_dir`, then upload it as `hub_model_id`."""
         if not blocking:
             warnings.warn("`blocking=False` is ignored: an adapter is uploaded at once.", stacklevel=2)
@@ -405,3 +417,14 @@ class EMPLTrainer(Trainer):
             commit_message,
             revision or args.hub_revision,
         )
+
+
+def _check_other_adapters(backbone: Backbone) -> None:
+    others = [one for one in backbone.model.modules() if isinstance(one, BaseTunerLayer) and type(one) is not EMPLLayer]
+    if any(weight.requires_grad for module in (*others, *backbone.vision_modules()) for weight in module.parameters()):
+        raise ValueError(
+            "The model has trainable weights beside the prompt, such as a LoRA's, and `EMPLTrainer` would lose them: "
+            f"{OWN_BATCHES}, and only the prompt is saved. Freeze them, or use the stock `Trainer`."
+        )
+    if others:
+        warnings.warn("The model has another adapter, such as a LoRA, which is not saved with this one.", stacklevel=4)

@@ -1,10 +1,13 @@
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from ..adapter.storage.formats import CONTEXT_NAMES, DTYPES, Tensors
+
+if TYPE_CHECKING:
+    from .live import LiveModel
 
 NAMES = tuple(DTYPES)
 
@@ -22,7 +25,7 @@ class EMPLLayer(nn.Module, BaseTunerLayer):
     def __init__(self, base_layer: nn.Embedding) -> None:
         super().__init__()
         self.base_layer = base_layer
-        self.adapters: dict[str, Any] = {}
+        self.adapters: dict[str, LiveModel] = {}
         for name in NAMES:
             setattr(self, name, nn.ParameterDict())
 
@@ -35,8 +38,7 @@ class EMPLLayer(nn.Module, BaseTunerLayer):
         return self.base_layer.embedding_dim
 
     @property
-    def active(self) -> Any | None:
-        """The `LiveModel` in use, if any."""
+    def active(self) -> "LiveModel | None":
         names = [] if self.disable_adapters else [name for name in self.active_adapters if name in self.adapters]
         if len(names) > 1:
             raise ValueError(f"Only one prompt adapter can be active; combine {names} with `add_weighted_adapter`.")
@@ -60,8 +62,7 @@ class EMPLLayer(nn.Module, BaseTunerLayer):
                 getattr(self, name)[adapter_name] = nn.Parameter(copy, trainable and name in CONTEXT_NAMES)
 
     def forward(self, ids: Tensor) -> Tensor:
-        model = self.active
-        return self.base_layer(ids) if model is None else model.context().embed(model.text, ids)
+        return self.base_layer(ids)
 
     def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
         # PEFT's version also casts to the base model's dtype, which would round the context.

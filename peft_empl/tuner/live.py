@@ -1,11 +1,14 @@
 """An adapter that PEFT holds: its contexts are parameters, which an optimiser and PEFT's loading change in place."""
 
 import copy
+import warnings
 from dataclasses import fields
 from typing import Any
 
 import torch
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..adapter.adapter import Adapter
 from ..adapter.model import AdaptedModel
@@ -16,11 +19,14 @@ from ..adapter.storage.records import Origin
 from ..backbones import Backbone, backbone_of
 from ..backbones.loading import commit_of
 from ..prompts.context import Context
+from ..prompts.kinds import LAYOUTS
 from ..settings import SETTING_NAMES
 from .layer import EMPLLayer
 
 #: What PEFT or its user may change in the config of a model.
 CHANGEABLE = (*SETTING_NAMES, *(one.name for one in fields(Origin)))
+#: Before so many, even a good learning rate may not have moved a context.
+MIN_TRAINING_PASSES = 3
 
 
 class LiveModel(AdaptedModel):
@@ -28,6 +34,8 @@ class LiveModel(AdaptedModel):
         self.layer, self.name, self.config = layer, name, config
         self._records, self._read_from = records_of(config), None
         self._prepare(backbone, self._records.base.special_tokens, origin_of(config))
+        self._training_passes = 0
+        self._before_training: dict[str, Tensor] = {}
 
     @property
     def adapter(self) -> Adapter:
@@ -48,26 +56,52 @@ class LiveModel(AdaptedModel):
         self.config.__dict__.update(values)
         self.layer.set_tensors(self.name, tensors)
         self._records, self._read_from = records_of(self.config), None
+        self._training_passes = 0
+
+    def snapshot(self) -> Adapter:
+        self.warn_if_unmoved()
+        return super().snapshot()
+
+    def count_training_pass(self) -> None:
+        if not self._training_passes:
+            self._before_training = {name: one.detach().to("cpu", copy=True) for name, one in self.parameters.items()}
+        self._training_passes += 1
+
+    def warn_if_unmoved(self) -> None:
+        """Once: a learning rate that suits a LoRA leaves a context where it was."""
+        if self._training_passes < MIN_TRAINING_PASSES:
+            return
+        for layout in LAYOUTS:
+            if (before := self._before_training.get(layout.tensor_name)) is None:
+                continue
+            change = self.parameters[layout.tensor_name].detach().cpu() - before
+            if change.any() and change[change != 0].square().mean().sqrt() < layout.least_change:
+                self._before_training = {}
+                warnings.warn(
+                    "Training has hardly moved the prompt, so it answers as it did before. "
+                    f"With Adam, use a learning rate of {layout.learning_rate}, far above a LoRA's.",
+                    stacklevel=2,
+                )
 
     def contexts(self) -> list[Context | None]:
         return read_contexts(self._records, self.layer.tensors(self.name))
 
     @property
-    def parameters(self) -> list[torch.Tensor]:
-        return [tensor for name, tensor in self.layer.tensors(self.name).items() if name in CONTEXT_NAMES]
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.layer.tensors(self.name).items() if name in CONTEXT_NAMES}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_adapter": None, "_heads": {}, "_read_from": None}  # a copy has tensors of its own
 
 
-def active_model(model: Any) -> LiveModel:
+def active_model(model: nn.Module) -> LiveModel:
     layer = backbone_of(model).token_embedding
     if not isinstance(layer, EMPLLayer) or layer.active is None:
         raise ValueError("The model has no active prompt adapter; add one with `get_peft_model(model, EMPLConfig())`.")
     return layer.active
 
 
-def attach(adapter: Adapter, base: Any, trainable: bool = False) -> Any:
+def attach(adapter: Adapter, base: PreTrainedModel, trainable: bool = False) -> PeftModel:
     """The base model with this adapter, as a `PeftModel`."""
     values, tensors = adapter.written()
     config = EMPLConfig(**values, inference_mode=not trainable)

@@ -1,6 +1,6 @@
 import copy
-import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -8,16 +8,19 @@ import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from ..adapter.changing.combining import Source, combine
+from ..adapter.changing.learning import add_names
 from ..adapter.opening import check_base, new_model
 from ..adapter.parts import Part
 from ..adapter.storage.config import EMPLConfig, origin_of, records_of
 from ..adapter.storage.formats import DTYPES, SAVED_PREFIX, Tensors, by_short_name, checked_tensors, shapes, write_parts
-from ..backbones import backbone_of, check_whole
+from ..backbones import Backbone, backbone_of, check_whole
 from ..backbones.loading import commit_of, find_tokenizer
-from ..settings import checked_settings
-from . import forward
+from ..prompts.names import ClassList
+from ..settings import checked_settings, warn_of_idle
+from . import forward, stock
 from .layer import EMPLLayer
 from .live import LiveModel
 
@@ -30,7 +33,9 @@ class EMPLModel(BaseTuner):
     target_module_mapping: ClassVar[dict[str, list[str]]] = {}
 
     def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        check_whole(backbone_of(model).model)
+        check_whole(base := backbone_of(model).model)
+        # On CUDA, training would fetch activation kernels from the Hub, which may have no gradient.
+        base.use_kernels = False
         # The copy records this model, so that the caller's config can serve another.
         self.peft_config[adapter_name] = copy.deepcopy(self.peft_config[adapter_name])
         super().inject_adapter(model, adapter_name, *args, **kwargs)
@@ -44,19 +49,9 @@ class EMPLModel(BaseTuner):
         tokenizer, config._tokenizer, is_new = config._tokenizer, None, config.base is None
         if is_new:
             config.base_model_name_or_path = config.base_model_name_or_path or self.model.name_or_path or None
-            tokenizer = tokenizer or find_tokenizer(
-                config.base_model_name_or_path, config.revision or commit_of(self.model)
-            )
-            values, tensors = new_model(
-                backbone, checked_settings(vars(config)), origin_of(config), tokenizer
-            ).adapter.written()
-            config.__dict__.update(values)
-        else:  # PEFT loads the tensors next
-            check_base(backbone, origin_of(config), records := records_of(config))
-            untrained = [Part(None, "", (), one.context.untrained(backbone)) for one in records.parts if one.context]
-            tensors = {name: torch.zeros(shape, dtype=DTYPES[name]) for name, shape in shapes(records).items()}
-            tensors |= write_parts(untrained, records.base.width)[1]
-
+            revision = config.revision or commit_of(self.model)
+            tokenizer = tokenizer or find_tokenizer(config.base_model_name_or_path, revision)
+        tensors = _new_tensors(backbone, config, tokenizer) if is_new else _tensors_to_load_into(backbone, config)
         layer.set_tensors(adapter_name, tensors)
         layer.adapters[adapter_name] = live = LiveModel(backbone, layer, adapter_name, config)
         if is_new or tokenizer is not None:
@@ -64,6 +59,13 @@ class EMPLModel(BaseTuner):
         if layer is not target:
             setattr(parent, target_name, layer)
             forward.install(backbone)
+            if backbone.is_dual:
+                stock.make_classifier(backbone.model)
+                _name_outputs(backbone, config)
+
+    def _enable_peft_forward_hooks(self, *_: object, **options: object) -> AbstractContextManager[None]:
+        forward.refuse_adapter_names(options)  # PEFT takes it out of the arguments next
+        return nullcontext()
 
     def add_weighted_adapter(
         self,
@@ -96,7 +98,9 @@ class EMPLModel(BaseTuner):
 
     def _unload_and_optionally_merge(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = super()._unload_and_optionally_merge(*args, **kwargs)
-        forward.uninstall(backbone_of(model))
+        forward.uninstall(backbone := backbone_of(model))
+        if hasattr(backbone.model, "stock_labels"):
+            stock.restore(backbone.model)
         return model
 
     @classmethod
@@ -122,12 +126,39 @@ class EMPLModel(BaseTuner):
         return {f"{path}.{name}.{adapter_name}": tensor for name, tensor in tensors.items()}
 
 
+def _new_tensors(backbone: Backbone, config: EMPLConfig, tokenizer: PreTrainedTokenizerBase | None) -> Tensors:
+    """Of an untrained adapter. From here on the config holds its records, and the classes are among those."""
+    warn_of_idle(settings := checked_settings(vars(config)))
+    model = new_model(backbone, settings, origin_of(config), tokenizer)
+    if config.classes is not None:
+        add_names(model, settings.view, model.class_names(config.classes))
+    values, tensors = model.adapter.written()
+    config.__dict__.update(values, classes=None)
+    return tensors
+
+
+def _tensors_to_load_into(backbone: Backbone, config: EMPLConfig) -> Tensors:
+    check_base(backbone, origin_of(config), records := records_of(config))
+    with torch.random.fork_rng(devices=[]):
+        untrained = [Part(None, "", (), one.context.untrained(backbone)) for one in records.parts if one.context]
+    tensors = {name: torch.zeros(shape, dtype=DTYPES[name]) for name, shape in shapes(records).items()}
+    return tensors | write_parts(untrained, records.base.width)[1]
+
+
+def _name_outputs(backbone: Backbone, config: EMPLConfig) -> None:
+    """Before the first `forward`, which keeps them in step. A product's pairs may be too many to list for nothing."""
+    records = records_of(config)
+    classes = ClassList(name for part in records.parts for name in part.classes)
+    if classes.names and len({part.view for part in records.parts}) == 1:
+        stock.name_outputs(backbone, [name.label for name in classes.names], records.multi_label)
+
+
 def _check_same_images(name: str, present: Tensors, incoming: Tensors) -> None:
     """Loading into a name that exists keeps its config, whose classes must not meet another adapter's statistics."""
     ids, advice = present.get("empl_image_ids"), "Load it under a new name."
     if ids is None and "empl_image_ids" in incoming:
-        warnings.warn(f"The adapter {name!r} exists, so it takes the context but no statistics. {advice}", stacklevel=2)
-    elif ids is not None and not ids.is_meta and ids.any():
+        raise ValueError(f"The adapter {name!r} exists, so it would take the context but no statistics. {advice}")
+    if ids is not None and not ids.is_meta and ids.any():
         for key in present.keys() & {"empl_image_ids", "empl_image_classes", "empl_image_tags"}:
             if key not in incoming or not torch.equal(present[key].cpu(), incoming[key].cpu()):
                 raise ValueError(f"The adapter {name!r} exists, and has counted other images or labels. {advice}")

@@ -77,8 +77,10 @@ def test_the_tower_is_converted_once_and_again_if_it_is_damaged(clip, other_clip
     expected = embed(clip)
     shutil.copytree(cache_root() / "towers", towers := tmp_path / "towers")
     monkeypatch.setenv("PEFT_EMPL_CACHE", str(tmp_path))
-    for file in towers.glob("*/*"):
-        file.write_bytes(file.read_bytes()[:1000])
+    for file in towers.glob("*/tower.onnx"):  # amid the weights, so that it still loads
+        content = file.read_bytes()
+        middle = content.rindex(b"vision.post_layernorm.weight") + 60
+        file.write_bytes(content[:middle] + bytes(16) + content[middle + 16 :])
     monkeypatch.setattr(graphs, "MAX_BYTES_IN_ONE_FILE", 0)  # as for a very large tower
     assert torch.equal(embed(clip), expected)
     assert list(towers.glob("*/tower.onnx.data"))
@@ -116,8 +118,23 @@ def test_quantising_copes_with(base, trouble):
     else:
         pixels = 10 * torch.randn_like(pixels)
     stock = model.get_image_features(pixels).pooler_output
-    assert_rounded(int8.quantised(backbone_of(model).tower(()), [int8.sample_pixels(16)])(pixels), stock)
+    assert_rounded(
+        int8.quantised(backbone_of(model).tower(()), [int8.sample_pixels(base.processor.image_processor)])(pixels),
+        stock,
+    )
     assert torch.equal(model.get_image_features(pixels).pooler_output, stock)
+
+
+def test_calibration_is_in_the_models_own_pixel_range(clip, siglip):
+    wide, narrow = (int8.sample_pixels(one.processor.image_processor) for one in (clip, siglip))
+    assert narrow.abs().max() <= 1 < 1.5 < wide.abs().max()
+
+
+def test_a_tower_that_int8_moves_too_far_is_refused(clip, monkeypatch, empty_cache):
+    monkeypatch.setattr(int8, "WEIGHT_LEVELS", 1)
+    with pytest.raises(ValueError, match=r"cosine of 0\.\d+ with the exact"):
+        embed(clip)
+    assert not list(empty_cache.rglob("tower.onnx"))
 
 
 @torch.no_grad()

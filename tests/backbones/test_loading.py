@@ -15,7 +15,9 @@ from tiny import rows
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from peft_empl import PromptClassifier, add, compose
+from peft_empl.backbones import backbone_of
 from peft_empl.backbones import hub as hub_module
+from peft_empl.backbones.identity import fingerprint, reduced_precision
 from peft_empl.backbones.loading import commit_of, find_tokenizer, load_base_model, load_processor
 
 
@@ -109,3 +111,44 @@ def test_a_push_with_no_network_gets_one_line_and_the_adapter_is_saved(hub, part
     assert outcome.code == 1
     assert outcome.err.splitlines()[-1].startswith("error: Cannot reach the Hub")
     assert compose([tmp_path / "out"]).classes == ["cat", "golden_retriever"]
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(siglip, tmp_path):
+    transformers.SiglipForImageClassification.from_pretrained(siglip.folder).save_pretrained(tmp_path)
+    siglip.processor.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"lacks \d+ weights of a SiglipModel"):
+        load_base_model(str(tmp_path))
+    with pytest.raises(ValueError, match="SiglipForImageClassification has no text tower"):
+        PromptClassifier(transformers.SiglipForImageClassification.from_pretrained(tmp_path), siglip.processor)
+
+
+@pytest.mark.parametrize("keeps_config", [False, True])
+def test_a_checkpoint_that_lacks_its_tokenizer_is_refused(base, tmp_path, keeps_config):
+    base.model().save_pretrained(tmp_path)
+    base.processor.image_processor.save_pretrained(tmp_path)
+    if keeps_config:
+        shutil.copy(Path(base.folder, "tokenizer_config.json"), tmp_path)
+    with pytest.raises(OSError, match="lacks its tokenizer"):
+        load_base_model(str(tmp_path))
+
+
+def test_kernels_from_the_hub_are_off(clip):
+    assert not load_base_model(clip.folder)[0].use_kernels
+    assert not clip.adapted().train().use_kernels
+
+
+@pytest.mark.parametrize(("name", "is_plain"), [("kernels-community/flash-attn2", True), ("someone/linear", False)])
+def test_flash_attention_from_the_hub_is_plain_attention(clip, name, is_plain):
+    model = clip.model()
+    model.text_model.config._attn_implementation_internal = name
+    assert backbone_of(model).has_plain_attention == is_plain
+
+
+def test_rounded_products_get_cache_entries_of_their_own(clip, monkeypatch):
+    modules, gpu = backbone_of(clip.model()).vision_modules(), torch.device("cuda")
+    exact = fingerprint(modules)
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "tf32")
+    assert fingerprint(modules) != exact
+    by_default = reduced_precision(gpu)
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    assert by_default != reduced_precision(gpu) == ""

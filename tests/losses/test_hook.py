@@ -65,10 +65,24 @@ def test_label_smoothing_is_pytorchs(clip, tmp_path):
     assert not torch.allclose(found, trained_context(clip, tmp_path, COOP), atol=1e-4)
 
 
-@pytest.mark.parametrize("script", ["own_loss.py", "own_loop.py"])
-def test_an_example_runs_and_its_loss_falls(siglip, script, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda output, labels, num_items_in_batch: output.loss,
+        lambda output, labels, num_items_in_batch: (
+            F.cross_entropy(output.logits_per_image, labels, reduction="sum") / num_items_in_batch
+        ),
+    ],
+    ids=["mean", "sum"],
+)
+def test_a_hook_under_accumulation_takes_the_step_of_one_batch(clip, tmp_path, hook):
+    found = trained_context(clip, tmp_path, COOP, hook, per_device_train_batch_size=3, gradient_accumulation_steps=4)
+    torch.testing.assert_close(found, trained_context(clip, tmp_path, COOP))
+
+
+def test_the_example_runs_and_its_loss_falls(siglip, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", [script, siglip.folder])
-    runpy.run_path(str(ROOT / "examples" / script))
+    monkeypatch.setattr("sys.argv", ["own_loss.py", siglip.folder])
+    runpy.run_path(str(ROOT / "examples/own_loss.py"))
     first, *_, last = (float(line.split("task ")[1].split()[0]) for line in capsys.readouterr().out.splitlines())
     assert last < first

@@ -48,7 +48,7 @@ def test_the_energy_is_subtracted_with_its_weight(base):
     torch.testing.assert_close(loss, F.cross_entropy(logits, LABELS) - 0.5 * energy)
 
 
-def test_the_pull_is_toward_the_frozen_features_of_trained_and_unseen_names(base):
+def test_the_anchor_loss_is_toward_the_frozen_features_of_trained_and_unseen_names(base):
     model, words = base.attentive(empl_weight=0, num_unseen=2, unseen_words=["lamp", "owl"]), [*WORDS, "lamp", "owl"]
     context_of(model).data += torch.randn_like(context_of(model))
     tuned = model(**base.inputs(words)).text_embeds
@@ -60,7 +60,7 @@ def test_the_pull_is_toward_the_frozen_features_of_trained_and_unseen_names(base
 
 
 @pytest.mark.parametrize(("settings", "pulled"), [({}, True), (COOP, False), ({**COOP, "frozen_pull": 2}, True)])
-def test_without_empl_there_is_no_pull_unless_asked(clip, settings, pulled):
+def test_without_empl_there_is_no_anchor_loss_unless_asked(clip, settings, pulled):
     assert ("pull" in terms(clip, clip.adapted(**settings))) == pulled
 
 

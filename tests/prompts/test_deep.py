@@ -150,6 +150,12 @@ def test_what_is_kept_of_the_stock_pass_is_bounded_and_changes_nothing(siglip, m
     torch.testing.assert_close(texts(siglip, model), expected)
 
 
+def test_prediction_keeps_no_stock_pass(clip):
+    classifier = fit(rows(), model=clip.folder, max_steps=2)
+    classifier.predict(picture("cat"), [*CLASSES, "lynx"])
+    assert not active_model(classifier.model).text._kept
+
+
 @pytest.mark.parametrize(
     ("flags", "kind"),
     [([], "deep context"), (["--preset", "empl"], "input tokens"), (["--num_prompts", 2], "input tokens")],

@@ -14,7 +14,7 @@ def scores(adapter, classes=CLASSES, **options):
     return PromptClassifier.from_pretrained(adapter, **options).predict_proba(IMAGES, classes)
 
 
-def recipe(adapter):
+def head_weights(adapter):
     return adapter.config.recipes["label"]
 
 
@@ -59,11 +59,11 @@ def test_fit_takes_the_flags_of_train(clip, cli, tmp_path):
 
 def test_add_fits_the_weights_again_only_given_every_counted_image(clip):
     first = add(clip.folder, rows(count=2))
-    assert recipe(add(first, rows(count=2, start=2))) == recipe(first)
-    assert recipe(add(first, rows())) == recipe(add(clip.folder, rows())) != recipe(first)
+    assert head_weights(add(first, rows(count=2, start=2))) == head_weights(first)
+    assert head_weights(add(first, rows())) == head_weights(add(clip.folder, rows())) != head_weights(first)
 
 
-def test_add_keeps_the_cards_recipe(clip, parts, tmp_path):
+def test_add_keeps_the_cards_history(clip, parts, tmp_path):
     add(parts[0], rows(["owl"])).save_pretrained(tmp_path)
     assert "| steps | 3 |" in (tmp_path / "README.md").read_text()
 
@@ -119,7 +119,7 @@ def test_a_format_1_adapter_takes_images_and_says_what_it_cannot_do(clip):
 
 
 def test_a_class_of_nothing_but_copies_is_kept_by_name(clip):
-    images = labelled(("cat", 0, "cat"), ("owl", 0, "owl"), ("owl", 0, "lamp"))
+    images = labelled(("cat", 0, "cat"), ("owl", 1, "owl"), ("owl", 0, "owl"), ("owl", 0, "lamp"))
     with pytest.warns(UserWarning, match="again under another label"):
         adapter = add(clip.folder, images)
     assert sorted(adapter.classes) == ["cat", "lamp", "owl"]

@@ -12,24 +12,24 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from tiny import ROOT, write_folder
+from tiny import CLASSES, ROOT, launch_two, write_folder
 
-from peft_empl import EMPLTrainingArguments
-from peft_empl.training import devices
+from peft_empl import EMPLTrainingArguments, PromptClassifier
+from peft_empl.training import arguments as module
 
 
 def test_the_asked_gpu_is_the_trainers(tmp_path, monkeypatch):
     make, chosen = partial(EMPLTrainingArguments, str(tmp_path)), []
-    monkeypatch.setattr(devices, "pick_device", torch.device)
+    monkeypatch.setattr(module, "pick_device", torch.device)
     monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
     try:
-        arguments = devices.arguments_on("cuda:1", make)
+        arguments = module.arguments_on("cuda:1", make)
         assert (str(arguments.device), str(Accelerator().device), chosen) == ("cuda:1", "cuda:1", [1])
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
-        devices.arguments_on("cuda:1", make)
+        module.arguments_on("cuda:1", make)
 
 
 def test_the_documented_cpu_command_writes_the_table_of_one_process(parts, cli, tmp_path, monkeypatch):
@@ -46,3 +46,10 @@ def test_the_documented_cpu_command_writes_the_table_of_one_process(parts, cli, 
     assert sorted(path.name for path in tmp_path.glob("logs/*/attempt_0/*")) == ["0", "1"]
     assert done.stdout == cli("predict", "out/photos", "dump", "--output", "one.csv").out
     assert (tmp_path / "answers.csv").read_text() == (tmp_path / "one.csv").read_text()
+
+
+def test_fit_saves_from_two_processes(clip, tmp_path):
+    call = "fit(sys.argv[1], model=sys.argv[2], output_dir=sys.argv[3], max_steps=1)"
+    (tmp_path / "script.py").write_text(f"import sys\nfrom peft_empl import fit\n{call}\n")
+    launch_two(tmp_path / "script.py", write_folder(tmp_path / "data"), clip.folder, tmp_path / "out")
+    assert sorted(PromptClassifier.from_pretrained(tmp_path / "out").classes) == sorted(CLASSES)

@@ -152,6 +152,6 @@ def test_bfloat16_steps_keep_the_context_in_float32(base, tmp_path):
         (4, {"num_train_epochs": 2}, -1, 0.025),
     ],
 )
-def test_the_recipe_follows_the_shots_unless_given(clip, tmp_path, shots, given, steps, rate):
+def test_the_schedule_follows_the_shots_unless_given(clip, tmp_path, shots, given, steps, rate):
     args = clip.trainer(tmp_path, rows(count=shots), max_steps=-1, **given).args
     assert (args.max_steps, args.learning_rate) == (steps, rate)

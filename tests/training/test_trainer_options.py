@@ -70,10 +70,13 @@ def test_what_has_no_effect_is_named(clip, tmp_path):
         trainer_with(clip, tmp_path, {"data_collator": max})
 
 
-def test_a_lora_on_the_vision_tower_gets_a_warning(clip, tmp_path):
+def test_a_lora_that_would_be_lost_stops_the_run(clip, tmp_path):
     model = clip.adapted()
     inject_adapter_in_model(LoraConfig(target_modules=["q_proj"]), model.get_base_model().vision_model.encoder, "lora")
-    with pytest.warns(UserWarning, match=r"no gradient.*not saved"):
+    with pytest.raises(ValueError, match="would lose them"):
+        clip.trainer(tmp_path, model=model)
+    model.vision_model.requires_grad_(False)
+    with pytest.warns(UserWarning, match="not saved with this one"):
         clip.trainer(tmp_path, model=model)
 
 

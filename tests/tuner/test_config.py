@@ -1,9 +1,13 @@
 import dataclasses
 import random
+import re
+import warnings
 
 import pytest
+from peft import get_peft_model
+from tiny import rows
 
-from peft_empl import EMPLConfig
+from peft_empl import EMPLConfig, fit
 from peft_empl.settings import PRESETS
 
 RANGES = {
@@ -68,3 +72,32 @@ def test_a_preset_survives_saving(name, tmp_path):
     config = EMPLConfig.from_preset(name, view="colour")
     config.save_pretrained(tmp_path)
     assert dataclasses.asdict(EMPLConfig.from_pretrained(tmp_path)) == dataclasses.asdict(config)
+
+
+def test_a_weight_for_the_energy_brings_its_unseen_names(clip):
+    assert EMPLConfig.from_preset("deep", empl_weight=5).num_unseen == 4
+    first = fit(rows(), model=clip.folder, max_steps=0)
+    second = fit(rows(), start_from=first, max_steps=0, empl_weight=5)
+    assert [one.model.peft_config["default"].num_unseen for one in (first, second)] == [0, 4]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"empl_weight": 5, "num_unseen": 0}, {"chain_steps": 9}, {"regularizer_weight": 3}, {"unseen_words": ["eel"]}],
+)
+def test_a_setting_that_can_have_no_effect_is_named(clip, changes):
+    with pytest.warns(UserWarning, match=f"`{next(iter(changes))}` has no effect"):
+        get_peft_model(clip.model(), EMPLConfig.from_preset("deep", **changes))
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_no_preset_has_such_a_setting(clip, name):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        get_peft_model(clip.model(), EMPLConfig.from_preset(name))
+
+
+def test_every_flag_of_train_has_help(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "500")
+    entries = re.split(r"\n  (?=--)", cli("train", "--help").out)[1:]
+    assert len(entries) > 50
+    assert [entry for entry in entries if not re.search(r"\S\s{2,}\w", entry.partition("\n\n")[0])] == []

@@ -254,7 +254,7 @@ def test_loading_into_a_name_that_exists_never_mixes_two_adapters(clip, parts):
     with pytest.raises(ValueError, match="other images"):
         model.load_adapter(parts[1], "default")
     torch.testing.assert_close(logits(model, clip, CLASSES), before)
-    with pytest.warns(UserWarning, match="no statistics"):
+    with pytest.raises(ValueError, match="no statistics"):
         clip.adapted().load_adapter(parts[0], "default")
 
 

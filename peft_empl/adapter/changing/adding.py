@@ -3,22 +3,30 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from ...data.decisions import warn_of_counted
+from ...backbones.loading import Device, Precision
 from ...data.descriptions import read_descriptions
-from ...data.labels import same_label
 from ...data.sources import describe, read_training_rows
 from ...data.splits import ReadOptions
 from ...data.unlabelled import encode_pool, read_pool
 from ...messages import some
+from ...settings import Settings
 from ..adapter import Adapter
 from ..model import Scoring
 from ..opening import AnyAdapter, adapter_unless_base_model, open_model
-from .learning import add_images, add_names, fit_label_threshold, note_column, set_task
+from .intake import (
+    check_pairs,
+    checked_names,
+    columns_by_view,
+    describe_classes,
+    labels_in,
+    match_descriptions,
+    take_in,
+)
+from .learning import add_names, fit_label_threshold
 from .pooling import check_can_pool, set_pool
 
 
@@ -32,9 +40,11 @@ def add(
     classes: Sequence[str] | None = None,
     view: str | None = None,
     base_model: str | os.PathLike[str] | None = None,
-    device: Any = None,
-    dtype: Any = None,
+    device: Device = None,
+    dtype: Precision = None,
     backend: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    log: Callable[[str], None] = lambda line: print(line, file=sys.stderr),
     **reading: Any,
 ) -> Adapter:
     """An adapter with more labelled images, classes that have only a name, or unlabelled images.
@@ -42,7 +52,8 @@ def add(
         add("pets", "new-photos", names=["lynx"]).save_pretrained("more-pets")
 
     Args:
-        adapter: A folder, a Hub id, a classifier or an earlier result. A base model starts a new adapter.
+        adapter: A folder, a Hub id, a model from `get_peft_model`, a classifier or an earlier result; it is not
+            changed. A base model starts a new adapter.
         dataset: Labelled images, as for `fit`. One that comes back under another label moves.
         names: Classes that have only a name.
         descriptions: From labels to the text or texts that the model reads for each; or a file of those.
@@ -53,96 +64,58 @@ def add(
         device: Where the model runs. None: a GPU if there is one.
         dtype: The image tower's precision. None: the fastest that is safe.
         backend: What runs the image tower: "torch" or "openvino".
-        reading: How the dataset is read: `label_column`, `image_column`, `image_dir`, `label_separator` and
-            `dataset_config`.
+        label_column: The column of labels or, for a product, one for each of several views.
+        log: Takes each line that says what was added.
+        reading: How the dataset is read: `image_column`, `image_dir`, `label_separator` and `dataset_config`.
     """
-    given = dataset, names, descriptions, unlabelled, classes, view, reading
-    return added(adapter, *given, (device, dtype, base_model, backend), partial(print, file=sys.stderr))
-
-
-def added(
-    source: AnyAdapter,
-    dataset: Any,
-    names: Sequence[str] | None,
-    descriptions: Any,
-    unlabelled: Any,
-    classes: Sequence[str] | None,
-    view: str | None,
-    reading: Mapping[str, Any],
-    opening: tuple[Any, ...],
-    say: Callable[[str], None],
-) -> Adapter:
-    texts = read_descriptions(descriptions) if descriptions else {}
+    texts = read_descriptions(descriptions or {})
     if dataset is None and not names and unlabelled is None and not texts:
         raise ValueError("There is nothing to add: give a dataset, names, descriptions or unlabelled images.")
-    start = adapter_unless_base_model(source)
-    options = ReadOptions(**{**reading, "label_column": None}, as_tags=bool(start and start.multi_label))
-    columns = columns_by_view(start, view, reading.get("label_column"), only_images=not (names or unlabelled))
+    for name, value in {"label_column": label_column, **reading, "classes": classes}.items():
+        if value is not None and dataset is None:
+            warnings.warn(f"`--{name}` is ignored without `--dataset`.", stacklevel=2)
+    start = adapter_unless_base_model(adapter)
+    columns = columns_by_view(start, view, label_column, every_view=not names and unlabelled is None)
+    views = list(start.views) if start else [Settings.view]
+    if missing := [one for one in columns if one not in views]:
+        raise ValueError(f"The adapter has no view {missing[0]!r}; it has {some(views)}. `train --from` makes one.")
+    if names and len(columns) > 1:
+        raise ValueError("`names` go to one view; say with `--view` which.")
+    options = ReadOptions(**reading, as_tags=bool(start and start.multi_label))
     pool_images = None if unlabelled is None else read_pool(unlabelled)
     rows = {
         view: read_training_rows(dataset, replace(options, label_column=column), classes).without_empty_classes()
         for view, column in columns.items()
         if dataset is not None
     }
-    model, encoder = open_model(start or source, *opening)
+    labels = [
+        label for view in columns for label in dict.fromkeys([*labels_in(start, view, rows.get(view)), *(names or [])])
+    ]
+    matched = match_descriptions(texts, labels)
+    model, encoder = open_model(start or adapter, device, dtype, base_model, backend)
     model.check_fresh()
-    own = {view: model.labels(view) for view in model.adapter.views}
-    texts = match_descriptions(
-        texts,
-        [*(names or []), *(label for one in (*own.values(), *(one.classes for one in rows.values())) for label in one)],
-    )
+    by_name = model.class_names(names, matched) if names else []
+    for view, own in rows.items():
+        checked_names(model, view, own, matched)
 
     for view in columns:
         if pool_images is not None:
             model.store(model.adapter.without_pool(view))
-        by_name = model.class_names(names, texts) if names else []
-        if described := [label for label in own[view] if label in texts]:
-            add_names(model, view, model.class_names(described, texts))
+        describe_classes(model, view, matched)
         if view in rows:
-            set_task(model, rows[view].multi_label)
-            with_images = model.class_names(rows[view].classes, texts) if rows[view].classes else []
             print(describe({"train": rows[view]}), file=sys.stderr)
-            data = rows[view].encode(encoder)
-            say(add_images(model, view, with_images, data).summary)
-            counted_ids = (one.images.ids for one in model.adapter.labellings(view).values())
-            warn_of_counted(rows[view].dropped, data.ids, counted_ids)
-            note_column(model, view, rows[view].columns)
+            data, outcome = take_in(model, view, rows[view], rows[view].encode(encoder), matched)
+            log(str(outcome))
             if model.adapter.label_threshold is None:
                 fit_label_threshold(model, data)
         if by_name:
             before = len(model.labels(view))
             add_names(model, view, by_name)
-            say(f"Added {len(model.labels(view)) - before} of the {len(by_name)} names as new classes.")
+            check_pairs(model.adapter)
+            log(f"Added {len(model.labels(view)) - before} of the {len(by_name)} names as new classes.")
         if pool_images is not None:
             check_can_pool(model.adapter, view)
             dropped = rows[view].dropped if rows else frozenset()
-            say(set_pool(model, view, encode_pool(encoder, pool_images, dropped=dropped)[1]))
+            log(set_pool(model, view, encode_pool(encoder, pool_images, dropped=dropped)[1]))
         model.head_for(scoring=Scoring(view=view))  # names that cannot be told apart are refused now, not in use
     return model.snapshot()
-
-
-def columns_by_view(
-    adapter: Adapter | None, view: str | None, columns: str | Sequence[str] | None, only_images: bool
-) -> dict[str, str | None]:
-    """Which column of labels goes to which of the adapter's views."""
-    views, columns = list(adapter.views) if adapter else ["label"], [columns] if isinstance(columns, str) else columns
-    if view is None and len(views) > 1:
-        if not only_images or not set(columns or views) <= set(views):
-            raise ValueError(
-                f"The adapter is a product of views; say with `--view` which to add to: {', '.join(views)}."
-            )
-        return {name: name for name in columns or views}
-    if columns and len(columns) > 1:
-        raise ValueError("Several label columns need an adapter with a view named after each; `train` makes one.")
-    if view not in (None, *views):
-        raise ValueError(f"The adapter has no view {view!r}; it has {some(views)}.")
-    return {view or views[0]: columns[0] if columns else None}
-
-
-def match_descriptions(texts: Mapping[str, list[str]], labels: Sequence[str]) -> dict[str, list[str]]:
-    """By the labels as the data spells them."""
-    typed = {same_label(key): key for key in texts.keys() - set(labels)}
-    keys = {label: key for label in labels if (key := label if label in texts else typed.get(same_label(label)))}
-    if unused := [key for key in texts if key not in keys.values()]:
-        warnings.warn(f"These descriptions are of no class, and are not used: {some(unused)}.", stacklevel=2)
-    return {label: texts[key] for label, key in keys.items()}

@@ -26,8 +26,7 @@ class Outcome:
     relabelled: int
     known: int
 
-    @property
-    def summary(self) -> str:
+    def __str__(self) -> str:
         moved = f"; relabelled {self.relabelled}" if self.relabelled else ""
         return f"Added {self.added} images{moved}; {self.known} were already counted."
 
@@ -77,8 +76,8 @@ class Batch:
 
     @property
     def tuned_share(self) -> float:
-        """The tuned text's say in a new name. It has one only if the pull holds it near the frozen text."""
-        is_held = self.model.adapter.settings.pull_weight and self.model.context(self.view).started_from_words
+        """The tuned text's say in a new name. It has one only if the anchor loss holds it near the frozen text."""
+        is_held = self.model.adapter.settings.anchor_weight and self.model.context(self.view).started_from_words
         return ClassWeights.tuned_share if is_held else 0.0
 
 

@@ -1,13 +1,15 @@
 """PEFT's config: an adapter's settings, and how the rest of it is written down."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, fields, make_dataclass
 from enum import Enum
 from typing import Any, ClassVar
 
 from peft import PeftConfig
+from transformers import PreTrainedTokenizerBase
 
 from ...bounds import check
-from ...settings import Settings, checked_settings, preset
+from ...settings import HELP, Settings, checked_settings, preset
 from .migration import upgraded
 from .records import FORMAT_VERSION, Origin, Records
 
@@ -30,47 +32,19 @@ class EMPLConfig(_Written, Settings, PeftConfig):
         model = get_peft_model(clip, EMPLConfig.from_preset("deep"))  # deep context
 
     Args:
-        init_text: The words before the class name. Input tokens start from them; with None, at random.
-        prefix_text: Fixed words before those.
-        deep_layers: With this or `deep_tokens`, the context is deep: learned keys and values in so many last layers.
-        deep_tokens: How many keys and values each of those layers learns.
-        view: Which attribute the adapter predicts. Adapters of different views compose to a product.
-        num_virtual_tokens: How many input tokens are learned. None: those of `init_text`, else 4.
-        class_position: Where the name stands among them: "end", "middle", "front", or ProDA's "mixed".
-        num_prompts: How many sets of input tokens are learned. Their features are averaged.
-        vocab_energy: The share of the vocabulary's spectrum in which input tokens must stay. None: no projector.
-        learner: The task's loss: "coop", or "proda" for several prompts.
-        context_dropout: Dropout on the input tokens' elements.
-        prompts_per_step: Prompts drawn for a step. None: all.
-        classes_per_step: Classes drawn for a step. None: all, for the exact gradient.
-        num_unseen: Names that are no class, drawn for a step to join its softmax.
-        unseen_words: The names to draw them from. None: the bundled nouns.
-        excluded_words: Names never to draw.
-        empl_weight: The weight of EMPL's energy; 0 turns it off.
-        energy_temperature: Divides the logits inside the energy.
-        chain_steps: Steps of the Langevin chain on which the energy is measured.
-        chain_step_size: The size of each.
-        chain_noise: The standard deviation of its noise.
-        chain_images: Images of a step on which the chain runs.
-        chain_moves: Whose hidden states it moves: "all", or "unseen" as in the paper.
-        second_order: False drops the Hessian terms of the chain's gradient.
-        prediction_samples: Prompts sampled for each image and class when predicting.
-        regularizer: Prompt Algebra's "class_agnostic" or "multi_view".
-        regularizer_words: Its support words, or the other view's labels.
-        regularizer_weight: Its weight in the loss.
-        regularizer_samples: The other view's labels drawn for a step.
-        pair_template: The text of a pair of views, such as "{color} coloured {object}".
-        frozen_pull: The weight of the anchor loss, which holds each text feature near the frozen model's. None: 2,
-            or 0 where `empl_weight` and `num_unseen` are both 0.
+        classes: The labels, or a mapping from each to its text or texts. The model then needs no text: it takes
+            `pixel_values` and `labels`, and returns `loss` and `logits`.
         tokenizer: For a base model whose tokenizer is not found by its name. It is not saved.
     """
 
+    #: They move into the records when the adapter is made.
+    classes: Sequence[str] | Mapping[str, str | Sequence[str]] | None = None
     format_version: int = FORMAT_VERSION
-    tokenizer: InitVar[Any] = None
+    tokenizer: InitVar[PreTrainedTokenizerBase | None] = None
 
     target_modules: ClassVar[str] = r"(.*\.)?token_embedding"
 
-    def __post_init__(self, tokenizer: Any) -> None:
+    def __post_init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         if self.task_type is not None:
             raise ValueError("`task_type` must be None: no PEFT task type describes CLIP or SigLIP.")
         super().__post_init__()
@@ -80,16 +54,23 @@ class EMPLConfig(_Written, Settings, PeftConfig):
         origin_of(self)
         if self.base is not None:
             records_of(self)
+            if self.classes is not None:
+                raise ValueError("`classes` is for a new adapter. A saved one has its own; change them with `add`.")
 
     @classmethod
     def from_preset(cls, name: str, **changes: Any) -> "EMPLConfig":
-        """A recipe by its name.
+        """The settings of a preset.
 
         Args:
             name: "deep", "empl", or a paper's: "coop", "proda", "empl-paper" or "algebra-paper".
             changes: Settings that differ from it.
         """
         return cls(**preset(name, **changes))
+
+
+EMPLConfig.__doc__ = str(EMPLConfig.__doc__).rstrip() + "".join(
+    f"\n        {name}: {text}" for name, text in HELP.items()
+)
 
 
 def origin_of(config: EMPLConfig) -> Origin:
