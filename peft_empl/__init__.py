@@ -6,30 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .adapter.adapter import Adapter
-    from .adapter.changing.adding import add
-    from .adapter.changing.editing import edit
-    from .classifier import PromptClassifier, sort_images
-    from .review.checking import check
-    from .training.arguments import EMPLTrainingArguments
-    from .training.composing import compose
-    from .training.job import fit
-    from .training.trainer import EMPLTrainer
-    from .tuner import EMPLConfig
-
-__all__ = [
-    "Adapter",
-    "EMPLConfig",
-    "EMPLTrainer",
-    "EMPLTrainingArguments",
-    "PromptClassifier",
-    "add",
-    "check",
-    "compose",
-    "edit",
-    "fit",
-    "sort_images",
-]
+    from .adapter.adapter import Adapter as Adapter
+    from .adapter.changing.adding import add as add
+    from .adapter.changing.editing import edit as edit
+    from .classifier import PromptClassifier as PromptClassifier
+    from .classifier import sort_images as sort_images
+    from .review.checking import check as check
+    from .training.arguments import EMPLTrainingArguments as EMPLTrainingArguments
+    from .training.composing import compose as compose
+    from .training.job import fit as fit
+    from .training.trainer import EMPLTrainer as EMPLTrainer
+    from .tuner import EMPLConfig as EMPLConfig
 
 # Imported on first use: the libraries behind them take seconds to load.
 _HOMES = {
@@ -45,6 +32,7 @@ _HOMES = {
     "fit": "training.job",
     "sort_images": "classifier",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -138,12 +138,11 @@ def _named_in_errors(name: str, source: dict[str, Any]) -> Iterator[None]:
 
 def _processor(name: str, source: dict[str, Any]) -> ProcessorMixin:
     """With Pillow's resizing. Where torchvision is installed transformers prefers that, whose pixels differ."""
-    try:
+    processor = None
+    with suppress(TypeError, ValueError):  # from SigLIP's tokenizer, given no file
         processor = AutoProcessor.from_pretrained(name, **source)
-    except TypeError:  # SigLIP's tokenizer, given no file
-        processor = None
     if processor is None or not _has_words(getattr(processor, "tokenizer", processor)):
-        raise ValueError("it lacks its tokenizer's files.")
+        raise ValueError("it lacks its tokenizer's files, or they are damaged.")
     if hasattr(processor, "image_processor") and not type(processor.image_processor).__name__.endswith("Pil"):
         # Given to `AutoProcessor`, `backend` would reach the tokenizer too.
         processor.image_processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **source)

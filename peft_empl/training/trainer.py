@@ -30,8 +30,7 @@ from ..evaluation.report import Scores, among_all_classes, score, unseen_rows
 from ..messages import some
 from ..prompts.kinds import has_input_tokens
 from ..prompts.names import ClassName, are_numbers, check_distinct
-from ..tuner.layer import EMPLLayer
-from ..tuner.live import active_model
+from ..tuner.live import EMPLLayer, active_model
 from . import checkpoints
 from .arguments import EMPLTrainingArguments
 from .continuing import WITHOUT_STATISTICS

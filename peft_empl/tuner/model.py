@@ -21,8 +21,7 @@ from ..backbones.loading import commit_of, find_tokenizer
 from ..prompts.names import ClassList
 from ..settings import checked_settings, warn_of_idle
 from . import forward, stock
-from .layer import EMPLLayer
-from .live import LiveModel
+from .live import EMPLLayer, LiveModel
 
 
 class EMPLModel(BaseTuner):

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -144,11 +145,20 @@ def test_flash_attention_from_the_hub_is_plain_attention(clip, name, is_plain):
     assert backbone_of(model).has_plain_attention == is_plain
 
 
-def test_rounded_products_get_cache_entries_of_their_own(clip, monkeypatch):
+@contextmanager
+def precision(operation, value):
+    before, operation.fp32_precision = operation.fp32_precision, value
+    try:
+        yield
+    finally:
+        operation.fp32_precision = before
+
+
+def test_rounded_products_get_cache_entries_of_their_own(clip):
     modules, gpu = backbone_of(clip.model()).vision_modules(), torch.device("cuda")
     exact = fingerprint(modules)
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "tf32")
-    assert fingerprint(modules) != exact
+    with precision(torch.backends.mkldnn.matmul, "tf32"):
+        assert fingerprint(modules) != exact
     by_default = reduced_precision(gpu)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    assert by_default != reduced_precision(gpu) == ""
+    with precision(torch.backends.cudnn.conv, "ieee"):
+        assert by_default != reduced_precision(gpu) == ""

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from tiny import context_of
 
+from peft_empl.backbones.encoder import embedding_by
 from peft_empl.losses.energy import chain_over
 from peft_empl.losses.langevin import energy
 from peft_empl.tuner.live import active_model
@@ -30,7 +31,8 @@ def unrolled_on_the_stock_layer(base, model, images, noises, moves, second_order
     adapter, bare = active_model(model), model.get_base_model()
     tower, config = bare.text_model, adapter.config
     ids, pooled = adapter.context().frame(adapter.text, NAMES)
-    before_last = type(tower).forward(tower, ids, output_hidden_states=True).hidden_states[-2]
+    with embedding_by(adapter.backbone, lambda: adapter.context().embed(adapter.text, ids)):
+        before_last = type(tower).forward(tower, ids.clamp(min=0), output_hidden_states=True).hidden_states[-2]
     is_pooled = (torch.arange(ids.shape[1]) == pooled[:, None])[..., None]
     mask = torch.full((1, 1, ids.shape[1], ids.shape[1]), -torch.inf).double().triu(1) if base.is_clip else None
     first = 0 if moves == "all" else len(NAMES) - UNSEEN
