@@ -77,7 +77,7 @@ def reduced_precision(device: torch.device) -> str:
     """How torch is set to round float32 products on this device: nothing, where they are exact."""
     backends = torch.backends
     operations = {
-        "cuda": (backends.cuda.matmul, backends.cudnn.conv),
+        "cuda": (backends.cuda.matmul, backends.cudnn.conv),  # type: ignore[attr-defined]
         "cpu": (backends.mkldnn.matmul, backends.mkldnn.conv),  # type: ignore[attr-defined]
     }
     precisions = [operation.fp32_precision for operation in operations.get(device.type, ())]

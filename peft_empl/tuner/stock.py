@@ -15,7 +15,7 @@ LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
 def make_classifier(model: PreTrainedModel) -> None:
     """The Trainer looks for `labels` in the signature of the class's `forward`, so the model gets a subclass."""
     model.stock_labels = {name: getattr(model.config, name) for name in LABEL_SETTINGS}
-    model.__class__ = _with_labels(type(model))
+    model.__class__ = _with_labels(model.__class__)
 
 
 def restore(model: PreTrainedModel) -> None:
@@ -31,7 +31,7 @@ def name_outputs(backbone: Backbone, labels: Sequence[str], are_tags: bool) -> N
 
 
 @cache
-def _with_labels(stock: type[PreTrainedModel]) -> type[PreTrainedModel]:
+def _with_labels(stock: type) -> type:
     def forward(self: PreTrainedModel, *args: Any, labels: Tensor | None = None, **options: Any) -> Any:
         return self.forward(*args, labels=labels, **options)  # the instance's own
 
@@ -44,5 +44,5 @@ def _with_labels(stock: type[PreTrainedModel]) -> type[PreTrainedModel]:
     return type(stock.__name__, (stock,), members)
 
 
-def _blank(stock: type[PreTrainedModel]) -> PreTrainedModel:
+def _blank(stock: type) -> PreTrainedModel:
     return object.__new__(_with_labels(stock))
