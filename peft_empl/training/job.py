@@ -20,7 +20,7 @@ from ..adapter.changing.pooling import set_pool
 from ..adapter.opening import AnyAdapter, Loaded, as_adapter, load
 from ..adapter.storage.card import METRIC_TITLES, Result, with_interval
 from ..adapter.storage.config import EMPLConfig
-from ..adapter.storage.files import check_can_save
+from ..adapter.storage.files import check_can_save, check_license
 from ..backbones.loading import DEFAULT_MODEL, Device, Precision
 from ..classifier.classifier import PromptClassifier, model_and_encoder, of_loaded
 from ..data.descriptions import read_descriptions
@@ -55,6 +55,7 @@ class Job:
     """It trains a view for each column of labels, one after another, on one base model."""
 
     def __init__(self, dataset: Any, output_dir: str, options: Options) -> None:
+        check_license(options.license)
         self.options = options
         self.trainers: dict[str, EMPLTrainer] = {}
         start = None if options.start_from is None else as_adapter(options.start_from)

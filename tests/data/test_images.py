@@ -1,5 +1,6 @@
 """What a viewer shows is what the model gets."""
 
+import io
 import runpy
 import struct
 import sys
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 from tiny import picture
 
-from peft_empl.data.images import UnreadableImageError, open_image
+from peft_empl.data.images import UnreadableImageError, header_of, open_image
 
 GREY = np.arange(0, 256, dtype=np.uint8).reshape(16, 16)
 
@@ -47,6 +48,35 @@ def test_transparency_shows_white(tmp_path):
     assert (reopened(Image.new("RGBA", (2, 2), (9, 9, 9, 0)), tmp_path / "a.png") == 255).all()
     assert (reopened(Image.new("LA", (2, 2), (0, 128)), tmp_path / "b.png") == 127).all()
     assert (reopened(Image.new("P", (2, 2), 0), tmp_path / "c.png", transparency=0) == 255).all()
+
+
+@pytest.mark.parametrize(
+    ("inks", "background"),
+    [
+        ([(255, 255, 255, 255)], 0),
+        ([(245, 245, 240, 255), (255, 255, 255, 60)], 0),
+        ([(255, 255, 255, 128)], 0),
+        ([(255, 255, 255, 255), (128, 128, 128, 128)], 0),  # an edge after a plain resize
+        ([(255, 255, 255, 255), (0, 0, 0, 255)], 255),  # an outline
+        ([(255, 255, 255, 255), (0, 0, 0, 90)], 255),  # a shadow
+        ([(255, 255, 0, 255)], 255),
+        ([(200, 200, 200, 255)], 255),
+        ([(0, 0, 0, 10)], 255),
+        ([(255, 255, 255, 0)], 255),
+    ],
+)
+@pytest.mark.parametrize("clear", [(0, 0, 0, 0), (255, 255, 255, 0)])
+def test_white_shapes_and_no_others_are_laid_on_black(tmp_path, inks, background, clear):
+    image = Image.fromarray(np.array([[clear, *inks]], np.uint8))
+    expected = [[(value * alpha + background * (255 - alpha)) / 255 for value in rgb] for *rgb, alpha in [clear, *inks]]
+    assert np.abs(reopened(image, tmp_path / "a.png")[0] - np.array(expected)).max() < 1
+
+
+def test_white_shapes_in_grey_and_in_a_palette(tmp_path):
+    grey = Image.fromarray(np.array([[(0, 0), (255, 255)]], np.uint8))
+    palette = Image.fromarray(np.array([[7, 255]], np.uint8)).convert("P")
+    assert reopened(grey, tmp_path / "a.png")[0, :, 0].tolist() == [0, 255]
+    assert reopened(palette, tmp_path / "a.gif", transparency=7)[0, :, 0].tolist() == [0, 255]
 
 
 def test_unreadable_files_are_named(tmp_path):
@@ -118,3 +148,9 @@ def test_without_the_extra_a_heic_file_gets_the_install_command(tmp_path, monkey
     without = runpy.run_module("peft_empl.data.images")
     with pytest.raises(OSError, match=r'a.heic.*pip install "peft-empl\[heic\]"'):
         without["open_image"](*without["images_in"](tmp_path))
+
+
+def test_a_gif_cut_short_anywhere_has_a_header():
+    Image.new("P", (2, 2)).save(file := io.BytesIO(), "GIF", save_all=True, append_images=[Image.new("L", (2, 2), 99)])
+    found = [header_of(file.getvalue()[:length]).has_more_pages for length in range(file.tell() + 1)]
+    assert (found[0], found[-1]) == (False, True)

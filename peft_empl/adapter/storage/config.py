@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...bounds import check
 from ...settings import HELP, Settings, checked_settings, preset
+from .files import config_of_weights
 from .migration import upgraded
 from .records import FORMAT_VERSION, Origin, Records
 
@@ -66,6 +67,11 @@ class EMPLConfig(_Written, Settings, PeftConfig):
             changes: Settings that differ from it.
         """
         return cls(**preset(name, **changes))
+
+    @classmethod
+    def from_json_file(cls, path_json_file: str, **kwargs: Any) -> Any:
+        """PEFT reads the config through this."""
+        return super().from_json_file(config_of_weights(path_json_file), **kwargs)
 
 
 EMPLConfig.__doc__ = str(EMPLConfig.__doc__).rstrip() + "".join(
