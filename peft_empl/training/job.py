@@ -23,9 +23,10 @@ from ..adapter.storage.config import EMPLConfig
 from ..adapter.storage.files import check_can_save, check_license
 from ..backbones.loading import DEFAULT_MODEL, Device, Precision
 from ..classifier.classifier import PromptClassifier, model_and_encoder, of_loaded
-from ..data.descriptions import read_descriptions
+from ..data.descriptions import Descriptions, read_descriptions
 from ..data.images import UnreadableImageError
 from ..data.sources import TrainingData, read_training_data
+from ..data.splits import Source
 from ..data.unlabelled import encode_pool, read_pool
 from ..evaluation.estimate import estimate, left_out_scores
 from ..evaluation.report import score
@@ -54,7 +55,7 @@ class Outcome:
 class Job:
     """It trains a view for each column of labels, one after another, on one base model."""
 
-    def __init__(self, dataset: Any, output_dir: str, options: Options) -> None:
+    def __init__(self, dataset: Source | None, output_dir: str, options: Options) -> None:
         check_license(options.license)
         self.options = options
         self.trainers: dict[str, EMPLTrainer] = {}
@@ -176,7 +177,7 @@ class Job:
 
 @own_state()
 def fit(
-    dataset: Any,
+    dataset: Source,
     *,
     output_dir: str | os.PathLike[str] | None = None,
     model: str | os.PathLike[str] | None = None,
@@ -185,11 +186,11 @@ def fit(
     image_dir: str | os.PathLike[str] | None = None,
     label_separator: str | None = None,
     dataset_config: str | None = None,
-    descriptions: Any = None,
+    descriptions: Descriptions | None = None,
     classes: Sequence[str] | None = None,
     shots: int | None = None,
     holdout: float | None = None,
-    unlabelled: Any = None,
+    unlabelled: object = None,
     start_from: AnyAdapter = None,
     preset: str | None = None,
     max_steps: int | None = None,
@@ -260,7 +261,7 @@ def fit(
     return job.classifier(job.adapter().results)
 
 
-def _read(dataset: Any, options: Options, start: Adapter | None) -> dict[str, TrainingData]:
+def _read(dataset: Source | None, options: Options, start: Adapter | None) -> dict[str, TrainingData]:
     """By view. Every column sets the same rows aside."""
     found: dict[str, TrainingData] = {}
     columns = columns_by_view(start, options.settings.get("view"), options.label_column)

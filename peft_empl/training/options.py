@@ -7,6 +7,7 @@ from typing import Any
 
 from ..adapter.opening import AnyAdapter
 from ..backbones.loading import Device, Precision
+from ..data.descriptions import Descriptions
 from ..data.splits import ReadOptions
 from ..settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES
 
@@ -18,8 +19,8 @@ class Options:
     model: str | os.PathLike[str] | None = None
     label_column: str | Sequence[str] | None = None
     classes: Sequence[str] | None = None
-    descriptions: Any = None
-    unlabelled: Any = None
+    descriptions: Descriptions | None = None
+    unlabelled: object = None
     shots: int | None = None
     holdout: float | None = None
     seed: int = 0

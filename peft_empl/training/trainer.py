@@ -1,4 +1,5 @@
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,14 @@ from ..adapter.changing.intake import checked_names, labels_in, match_descriptio
 from ..adapter.changing.learning import fit_label_threshold
 from ..adapter.opening import draw_sampling_names
 from ..adapter.storage.card import Result
-from ..adapter.storage.files import check_can_push, check_can_save
+from ..adapter.storage.files import check_can_push, check_can_save, check_license
 from ..backbones import Backbone
 from ..backbones.engines import bfloat16_pays
 from ..backbones.loading import load_processor
-from ..data.descriptions import read_descriptions
+from ..data.descriptions import Descriptions, read_descriptions
 from ..data.features import FeatureSet, ImageEncoder
 from ..data.labelled import LabelledImages
-from ..data.splits import ReadOptions
+from ..data.splits import ReadOptions, Rows
 from ..data.unlabelled import images_of, lacks_labels
 from ..evaluation.report import Scores, among_all_classes, score, unseen_rows
 from ..messages import some
@@ -35,6 +36,8 @@ from . import checkpoints
 from .arguments import EMPLTrainingArguments
 from .continuing import WITHOUT_STATISTICS
 from .steps import FeatureBatches, Progress, own_state, texts_shared_out
+
+AnyRows = Rows | LabelledImages | FeatureSet
 
 OWN_BATCHES = "the steps run on cached image features"
 #: What users of the stock `Trainer` may ask for that has no meaning here, and why.
@@ -73,10 +76,10 @@ class EMPLTrainer(Trainer):
         model: nn.Module,
         args: EMPLTrainingArguments | None = None,
         *,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
+        train_dataset: AnyRows | None = None,
+        eval_dataset: AnyRows | Mapping[str, AnyRows] | None = None,
         processing_class: ProcessorMixin | None = None,
-        descriptions: Any = None,
+        descriptions: Descriptions | None = None,
         **trainer_options: Any,
     ) -> None:
         args = args or EMPLTrainingArguments("empl-adapter")
@@ -201,7 +204,7 @@ class EMPLTrainer(Trainer):
         self.train_features, self._results, self._loaded_best = data, {}, False
         return data
 
-    def _read(self, rows: Any) -> LabelledImages | FeatureSet:
+    def _read(self, rows: AnyRows) -> LabelledImages | FeatureSet:
         return rows if isinstance(rows, FeatureSet) else LabelledImages.of(rows, self._columns)
 
     def encode(self, rows: LabelledImages | FeatureSet) -> FeatureSet:
@@ -261,7 +264,9 @@ class EMPLTrainer(Trainer):
 
     # Evaluation
 
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: object = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, Any]:
         """The adapter's metrics and the base model's. Training images among the rows are left out."""
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         if rows is None:
@@ -295,7 +300,9 @@ class EMPLTrainer(Trainer):
         view = None if None in classes.find(self.adapted.class_names(data.classes)) else self._view
         return among_all_classes(self.adapted, data, view), view
 
-    def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> Any:
+    def predict(
+        self, test_dataset: AnyRows, ignore_keys: object = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
         """Logits for every row, with or without labels."""
         if not isinstance(test_dataset, FeatureSet | LabelledImages) and lacks_labels(test_dataset, self._columns):
             encoded = self.encoder.encode_cached(images_of(test_dataset, self._columns), self._shows_progress)
@@ -354,6 +361,7 @@ class EMPLTrainer(Trainer):
 
     def create_model_card(self, **options: Any) -> None:
         """Save the adapter with its card, which from now on has the given `license`, `language`, `tags` and so on."""
+        check_license(options.get("license"))
         header = dict(self.adapted.adapter.card_header)
         for name, value in options.items():
             if value is not None and name in CARD_KEYS:

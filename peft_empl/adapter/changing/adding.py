@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from ...backbones.loading import Device, Precision
-from ...data.descriptions import read_descriptions
+from ...data.descriptions import Descriptions, read_descriptions
 from ...data.sources import describe, read_training_rows
-from ...data.splits import ReadOptions
+from ...data.splits import ReadOptions, Source
 from ...data.unlabelled import encode_pool, read_pool
 from ...messages import some
 from ...settings import Settings
@@ -32,11 +32,11 @@ from .pooling import check_can_pool, set_pool
 
 def add(
     adapter: AnyAdapter,
-    dataset: Any = None,
+    dataset: Source | None = None,
     *,
     names: Sequence[str] | None = None,
-    descriptions: Any = None,
-    unlabelled: Any = None,
+    descriptions: Descriptions | None = None,
+    unlabelled: object = None,
     classes: Sequence[str] | None = None,
     view: str | None = None,
     base_model: str | os.PathLike[str] | None = None,
