@@ -118,7 +118,7 @@ class EMPLTrainer(Trainer):
             args = args.for_shots(shots, is_deep=not has_input_tokens(adapted.contexts()))
         labels = labels_in(adapted.adapter, self._view, train_dataset)
         self._descriptions = match_descriptions(read_descriptions(descriptions or {}), labels)
-        if isinstance(eval_dataset, dict):
+        if isinstance(eval_dataset, Mapping):
             eval_dataset = {name: self._read(rows) for name, rows in eval_dataset.items()}
         elif eval_dataset is not None:
             eval_dataset = self._read(eval_dataset)
