@@ -24,7 +24,7 @@ test: .venv/installed
 # Every dependency at the lower bound that pyproject.toml gives it.
 test-oldest:
 	$(PYTHON) -m venv --clear build/oldest
-	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > build/oldest/constraints.txt
+	sed -n 's/^    "\(.*\)>=\([0-9.]*\).*",$$/\1==\2/p' pyproject.toml > build/oldest/constraints.txt
 	build/oldest/bin/pip install --quiet --constraint build/oldest/constraints.txt --editable '.[dev]'
 	build/oldest/bin/pytest $(IN_PARALLEL)
 

@@ -128,7 +128,7 @@ def bare_engines(pixels, scratch):
     }
     if has_bfloat16_units(device):
         half = type(tower).from_pretrained(args.model, dtype=torch.bfloat16).to(device)
-        ours = Engine("torch", torch.bfloat16).runner(runner.encoder.backbone, ())
+        ours = Engine("torch", torch.bfloat16).runner(runner.encoder.backbone, (), runner.encoder.image_processor)
         engines["torch, bfloat16, the stock tower"] = lambda batch: half(batch.to(device, half.dtype))[1].cpu()
         engines["torch, bfloat16, our tower"] = lambda batch: ours(batch).cpu()
         engines["OpenVINO, bfloat16"] = loaded(file, "OpenVINO", "bf16")

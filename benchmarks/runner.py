@@ -41,7 +41,7 @@ CODE = digest(path.read_bytes() for path in sorted(Path(peft_empl.__file__).pare
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "deep context": ("deep", {}),
     "CoOp": ("coop", {}),
-    "CoOp with the pull": ("coop", {"frozen_pull": EMPLConfig().pull_weight}),
+    "CoOp with the pull": ("coop", {"frozen_pull": EMPLConfig().anchor_weight}),
     "EMPL without the energy": ("empl", {"empl_weight": 0.0}),
     "EMPL without the pull": ("empl", {"frozen_pull": 0.0}),
     "EMPL, preset": ("empl-paper", {}),

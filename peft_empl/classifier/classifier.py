@@ -11,12 +11,11 @@ from transformers import ProcessorMixin
 
 from ..adapter.adapter import Adapter
 from ..adapter.model import AdaptedModel, Classes, Scoring
-from ..adapter.opening import AnyAdapter, adapter_unless_base_model, load_base_of, zero_shot_model
+from ..adapter.opening import AnyAdapter, load, zero_shot_model
 from ..adapter.storage.card import Result
 from ..backbones import backbone_of
 from ..backbones.engines import Engine, choose_engine
 from ..backbones.identity import revision_stamp
-from ..backbones.loading import load_base_model
 from ..data.features import ImageEncoder
 from ..data.images import is_one_image
 from ..data.pile import list_pile
@@ -76,12 +75,10 @@ class PromptClassifier:
             base_model: A copy of the adapter's base model, if it has moved.
             backend: What runs the image tower: "torch" or "openvino".
         """
-        if found := adapter_unless_base_model(adapter, revision):
-            base, processor = load_base_of(found, base_model, device, dtype)
-            return of_loaded(attach(found, base), processor, dtype or found.default_dtype, backend, found.results, cls)
-        if base_model:
-            raise ValueError(f"{str(adapter)!r} is a base model itself, so `base_model` has no use.")
-        return of_loaded(*load_base_model(os.fspath(adapter), device, dtype, revision), dtype, backend, (), cls)
+        found, base, processor, dtype = load(adapter, device, dtype, base_model, revision=revision)
+        if found is None:
+            return of_loaded(base, processor, dtype, backend, (), cls)
+        return of_loaded(attach(found, base), processor, dtype, backend, found.results, cls)
 
     @property
     def views(self) -> dict[str, list[str]]:

@@ -63,7 +63,7 @@ def add_data_flags(
         parser.add_argument(
             "--descriptions", metavar="FILE", help="what each class shows: a table of label and text, or a JSON object"
         )
-    parser.add_argument("--image_column")
+    parser.add_argument("--image_column", metavar="NAME", help="default: found by its name or type")
     parser.add_argument("--image_dir", metavar="DIR", help="the folder of the images that a table names")
     parser.add_argument("--label_separator", metavar="S", help="what separates the tags within one cell")
     parser.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")
@@ -79,9 +79,9 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_hub_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--license", help="for the card, as the Hub names it: mit, apache-2.0, cc-by-4.0, ...")
-    parser.add_argument("--push_to_hub", action="store_true")
+    parser.add_argument("--push_to_hub", action="store_true", help="upload the result too")
     parser.add_argument("--hub_model_id", help="default: the name of the output folder")
-    parser.add_argument("--hub_private_repo", action="store_true", default=None)
+    parser.add_argument("--hub_private_repo", action="store_true", default=None, help="make the repository private")
 
 
 def add_output_flag(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:

@@ -14,6 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..adapter.adapter import Adapter
     from ..adapter.storage.card import settings_of
+    from ..prompts.kinds import has_input_tokens
 
     adapter = Adapter.load(args.adapter)
     revision = f"@{adapter.origin.revision}" if adapter.origin.revision else ""
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     print()
     print_parts(adapter)
 
-    if adapter.settings.num_virtual_tokens:
+    if has_input_tokens(part.context for part in adapter.parts):
         model, _ = open_adapter(args)
         for number, prompt in enumerate(model.context().nearest_words(model.text), 1):
             print(f"\nwords nearest to each token of prompt {number}")

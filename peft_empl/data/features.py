@@ -148,7 +148,8 @@ class ImageEncoder:
         """Raw float32 features of one batch, on the CPU."""
         with torch.autocast(self.backbone.device.type, enabled=False):
             if self.engine:
-                return self.engine.runner(self.backbone, self.layers.blocks)(torch.stack(pixels)).cpu()
+                run = self.engine.runner(self.backbone, self.layers.blocks, self.image_processor)
+                return run(torch.stack(pixels)).cpu()
             return self.backbone.image_features(torch.stack(pixels), self.layers.blocks).float().cpu()
 
     def encode(self, images: object) -> Iterator[Tensor]:

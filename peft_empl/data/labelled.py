@@ -103,7 +103,7 @@ class LabelledImages(WithLabels):
             pairs = "; ".join(f"{self.name_of(int(firsts[row]))!r} and {self.name_of(row)!r}" for row in differ[:10])
             warnings.warn(
                 f"Found {counted(len(differ), 'image')} again under another label: {pairs}. "
-                "Class statistics take the first label.",
+                + ("Training gives each the tags of both." if self.multi_label else "Training leaves them out."),
                 stacklevel=2,
             )
 

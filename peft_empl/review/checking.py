@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..adapter.changing.adding import match_descriptions
+from ..adapter.changing.intake import match_descriptions
 from ..adapter.opening import open_model
 from ..backbones.loading import DEFAULT_MODEL
 from ..data.descriptions import read_descriptions

@@ -36,6 +36,7 @@ from . import checkpoints
 from .arguments import EMPLTrainingArguments
 from .continuing import WITHOUT_STATISTICS
 from .steps import FeatureBatches, Progress, own_state, texts_shared_out
+from .trial import fit_tuned_share
 
 AnyRows = Rows | LabelledImages | FeatureSet
 
@@ -141,6 +142,9 @@ class EMPLTrainer(Trainer):
         pooled, size = data.features[:, : model.backbone.feature_size], args.per_device_train_batch_size
         self._batches = FeatureBatches(pooled, data.labels, size, lambda: args.seed + int(self.state.epoch or 0))
 
+        if self.takes_steps and args.class_statistics:
+            set_seed(args.seed)
+            fit_tuned_share(model, self._view, self._names, data, args)
         set_seed(args.seed)
         with checkpoints.only_our_own(self):
             output = super().train(checkpoint, **kwargs) if self.takes_steps else TrainOutput(0, 0.0, {})

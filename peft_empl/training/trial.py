@@ -64,7 +64,7 @@ def trial_texts(
     start = model.context(view)
     tensor = start.tensors[0].detach().to(model.backbone.device, copy=True).requires_grad_()
     context, images = start.layout.context(tensor), data.features.to(model.backbone.device)
-    optimizer = torch.optim.Adam([tensor], args.learning_rate)
+    optimizer = torch.optim.Adam([tensor], args.learning_rate or 0.0)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.max_steps)
     for _ in range(args.max_steps):
         loss, _ = step_loss(model.draw_step(context, images, names, data.labels))
@@ -72,5 +72,4 @@ def trial_texts(
         torch.nn.utils.clip_grad_norm_(tensor, args.max_grad_norm or torch.inf)
         optimizer.step()
         schedule.step()
-    with torch.no_grad():
-        return model.tuned_features(names, context, differentiable=True)
+    return model.tuned_features(names, context, differentiable=True).detach()

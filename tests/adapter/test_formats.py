@@ -37,7 +37,7 @@ def test_a_saved_adapter_keeps_its_classes_and_scores(clip, name):
 def test_an_adapter_keeps_the_anchor_loss_of_its_release(version, pull):
     config = json.loads((FIXTURES / f"format-{version}/adapter_config.json").read_text())
     config |= {"empl_weight": 0.01, "num_unseen": 4, **({"frozen_pull": None} if version > 1 else {})}
-    assert EMPLConfig.from_peft_type(**config).pull_weight == pull
+    assert EMPLConfig.from_peft_type(**config).anchor_weight == pull
 
 
 def test_a_changed_constant_leaves_a_saved_adapter_alone(clip, monkeypatch):
@@ -73,3 +73,9 @@ def test_a_format_1_part_limits_its_view_to_pooled_features(clip):
     names = ["cat", "golden_retriever", "owl", "lamp"]
     classifier = PromptClassifier.from_pretrained(both, base_model=clip.folder)
     assert classifier.predict([picture(name, 99) for name in names]) == names
+
+
+def test_sampling_that_moved_no_class_stays_off():
+    config = json.loads((ROOT / "tests/fixtures/format-3/adapter_config.json").read_text())
+    upgraded = EMPLConfig.from_peft_type(**config | {"prediction_samples": 8, "chain_moves": "unseen"})
+    assert (upgraded.prediction_samples, upgraded.recipes["label"]["tuned_share_of_new"]) == (0, 1)

@@ -12,6 +12,7 @@ from ...backbones.layers import POOLED
 from ...cache import digest
 from ...messages import counted, some
 from ...prompts.deep import DeepContext
+from ...prompts.kinds import has_input_tokens
 from ...settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES, Settings, lacks_other_view, template_fields
 from ..adapter import Adapter
 from ..overlap import counted_twice
@@ -136,12 +137,12 @@ def _common_settings(adapters: Sequence[Adapter], parts: Sequence[Part], templat
         for name in SETTING_NAMES
         if all(getattr(one, name) == (value := getattr(every[0], name)) for one in every)
     }
-    with_tokens = [one for one in every if one.num_virtual_tokens]
+    with_tokens = sorted((one.settings for one in adapters if has_input_tokens(p.context for p in one.parts)), key=str)
     values |= {name: getattr((with_tokens or every)[0], name) for name in ("init_text", "prefix_text")}
     values |= dict.fromkeys(("num_virtual_tokens", "deep_layers", "deep_tokens"))
     for layout in sorted((part.context.layout for part in parts if part.context), key=str):
         values |= {name: getattr(with_tokens[0], name) for name in layout.must_agree if with_tokens} | layout.settings
-    if values["num_virtual_tokens"] is None:
+    if not has_input_tokens(part.context for part in parts):
         values |= {name: getattr(Settings, name) for name in INPUT_TOKEN_SETTINGS}
     if len(views) > 1:
         fitting = (one.pair_template for one in every if set(template_fields(one.pair_template or "")) == views)

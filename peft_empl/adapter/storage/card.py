@@ -109,7 +109,7 @@ def settings_of(adapter: CardFacts) -> dict[str, Any]:
         ("chain_", "energy_", "second_order"): not (settings.empl_weight and settings.num_unseen),
         ("regularizer_",): settings.regularizer is None,
         ("excluded_words",): True,
-        (*INPUT_TOKEN_SETTINGS, "prompts_per_step"): not settings.num_virtual_tokens,
+        (*INPUT_TOKEN_SETTINGS, "prompts_per_step"): TITLES["tokens"] not in kinds,
     }
     return {
         name: value

@@ -84,6 +84,11 @@ def _from_format_2(values: Values, has_image_labels: bool) -> None:
 
 def _from_format_3(values: Values) -> None:
     """Its classes were scored by the regression alone, and its gate read the same text as new names did."""
+    if values["prediction_samples"] and values["chain_moves"] == "unseen":
+        # Its sampling moved no class's prompt. All it did was to give new names the tuned text.
+        values["prediction_samples"] = 0
+        for head in values["recipes"].values():
+            head["tuned_share_of_new"] = 1.0
     of_parts = [part["statistics"]["head"] for part in values["parts"] if part["statistics"]]
     for head in (*values["recipes"].values(), *of_parts):
         if head["task"] == "classes":
