@@ -11,6 +11,7 @@ from ..settings import Settings
 from .common import (
     add_data_flags,
     add_device_flags,
+    add_group_flag,
     add_hub_flags,
     add_output_flag,
     check_destination,
@@ -50,6 +51,7 @@ def _parsing(annotation: object) -> dict[str, Any]:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a CLIP or SigLIP id or folder (default: google/siglip-base-patch16-224)")
     add_data_flags(parser, required=False, learns=True)
+    add_group_flag(parser)
     parser.add_argument("--unlabelled", metavar="DIR", help="images without labels, to learn from too")
     parser.add_argument("--shots", type=int, help="images a class (default: all)")
     parser.add_argument("--holdout", type=float, help="the fraction of rows to set aside and test on")
@@ -110,7 +112,9 @@ def run(args: argparse.Namespace) -> None:
     for outcome in outcomes:
         print_figures(outcome.figures, outcome.title, outcome.results)
     if any(outcome.is_estimate for outcome in outcomes):
-        print("Each image was scored without itself and its near copies, by the labelled images and the untuned text.")
+        print(
+            "Each image was scored without itself and its group or near copies, by the labelled images and the untuned text."
+        )
     if others:
         job.save(part_dir)
         print(f"These figures are of the part alone, which is in {printable(part_dir)}")

@@ -15,7 +15,7 @@ from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Figure, Result
 from ..backbones.layers import POOLED
 from ..data.features import FeatureSet
-from ..heads.copies import joined_groups
+from ..heads.copies import have_copies, joined_groups
 from ..heads.tags import best_threshold
 from ..heads.tasks import task_of
 from ..losses.learners import ranking_loss
@@ -204,13 +204,19 @@ def with_copies_grouped(model: AdaptedModel, data: FeatureSet) -> FeatureSet:
     return replace(data, known_groups=joined_groups(scaled_features(model, data), data.labels, data.groups))
 
 
-def unseen_rows(data: FeatureSet, trained_ids: Tensor) -> Tensor:
+def copied_rows(model: AdaptedModel, data: FeatureSet, train: FeatureSet, or_near_copies: bool) -> Tensor:
+    size = min(data.features.shape[1], train.features.shape[1])  # one of them may have only pooled features
+    ours, theirs = (scaled_features(model, one)[:, :size] for one in (data, train))
+    return torch.isin(data.ids, train.ids) | have_copies(ours, theirs, train.labels, or_near_copies)
+
+
+def unseen_rows(seen: Tensor) -> Tensor:
     """Which images make a fair test."""
-    unseen = ~torch.isin(data.ids, trained_ids)
-    if not unseen.all():
-        outcome = "and are left out of the test" if unseen.any() else "so this is no fair test"
-        warnings.warn(f"{int((~unseen).sum())} of the {len(data)} images are training images, {outcome}.", stacklevel=2)
-    return unseen
+    if seen.any():
+        outcome = "so this is no fair test" if seen.all() else "and are left out of the test"
+        found = f"{int(seen.sum())} of the {len(seen)} images are training images or copies of them"
+        warnings.warn(f"{found}, {outcome}.", stacklevel=2)
+    return ~seen
 
 
 def _name_similarity(model: AdaptedModel, labels: Sequence[str]) -> Tensor:

@@ -71,10 +71,10 @@ class Test:
         if max_error is not None:
             self._check_can_promise(max_error)
         rows, data = self.rows, self.rows.encode(self.encoder)
-        trained = torch.cat([model.adapter.image_ids, other.adapter.image_ids])
-        if (self.split != "train" or max_error or against) and torch.isin(data.ids, trained).all():
+        seen = torch.isin(data.ids, torch.cat([model.adapter.image_ids, other.adapter.image_ids]))
+        if (self.split != "train" or max_error or against) and seen.all():
             raise ValueError(f"Every image of the split {self.split!r} is a training image, so it is no test.")
-        if (unseen := unseen_rows(data, trained)).any():
+        if (unseen := unseen_rows(seen)).any():
             rows, data = rows.select(unseen), data.select(unseen)
         data = with_copies_grouped(model, data)
         scores = self._scores(model, data)

@@ -15,7 +15,8 @@ NEAR = 0.4
 LIMITS = (1e-4, 0.12)
 #: Duplicates are this many times closer than near copies.
 DUPLICATE_STRICTNESS = 2.5
-OWN_LIMIT_FROM = 4
+#: The strictness that still takes in a JPEG of ordinary quality. Its original is this much nearer than this neighbour.
+SAVED_AGAIN, NEARER, NEIGHBOUR = 1.6, 0.6, 5
 
 
 def joined_groups(features: Tensor, labels: Tensor, known: Tensor) -> Tensor:
@@ -41,13 +42,15 @@ def copy_groups(features: Tensor, labels: Tensor, strictness: float = 1.0) -> Te
     return groups
 
 
-def have_copies(features: Tensor, among: Tensor, labels: Tensor, strictness: float) -> Tensor:
-    """Which rows copy one of `among`. A class whose images are all alike, such as open sea, has a limit of its own."""
-    limits = torch.full([len(among)], _limit(among, labels, strictness))
-    classes = labels.unique(dim=0, return_inverse=True)[1]
-    for rows in (classes == one for one in (classes.bincount() >= OWN_LIMIT_FROM).nonzero()):
-        limits[rows] = limits[rows].clamp(max=_limit(among[rows], labels[rows], strictness))
-    return torch.cat([(torch.cdist(some, among) < limits).any(1) for some in features.split(ROWS_AT_ONCE)])
+def have_copies(features: Tensor, among: Tensor, labels: Tensor, or_near_copies: bool) -> Tensor:
+    """Which rows are one of `among` saved again. Where many are alike, as of open sea, none is the original."""
+    count = min(NEIGHBOUR, len(among))
+    nearest = torch.cat(
+        [torch.cdist(rows, among).topk(count, largest=False)[0] for rows in features.split(ROWS_AT_ONCE)]
+    )
+    if or_near_copies:
+        return nearest[:, 0] < _limit(among, labels, 1)
+    return nearest[:, 0] < (NEARER * nearest[:, -1]).clamp(max=_limit(among, labels, SAVED_AGAIN))
 
 
 def _limit(features: Tensor, labels: Tensor, strictness: float) -> float:

@@ -29,8 +29,7 @@ from ..data.sources import TrainingData, read_training_data
 from ..data.splits import Source
 from ..data.unlabelled import encode_pool, read_pool
 from ..evaluation.estimate import estimate, left_out_scores
-from ..evaluation.report import score
-from ..messages import some
+from ..evaluation.report import ClassScores, score, with_copies_grouped
 from ..prompts.kinds import TITLES
 from ..tuner.live import active_model, attach
 from ..writing import locked
@@ -38,7 +37,7 @@ from .arguments import EMPLTrainingArguments, arguments_on
 from .checkpoints import to_resume
 from .continuing import keeps_statistics, start_view, with_settings
 from .options import Options
-from .steps import own_state
+from .steps import encode_shared_out, own_state
 from .trainer import EMPLTrainer
 
 
@@ -67,10 +66,12 @@ class Job:
         labels = [label for view in rows for label in labels_in(start, view, rows[view])]
         self.descriptions = match_descriptions(read_descriptions(options.descriptions or {}), labels)
         self.pool_images = None if options.unlabelled is None else read_pool(options.unlabelled)
-        if self.pool_images is not None and any(
-            rows[one].multi_label or not self._keeps_statistics(one) for one in rows
-        ):
-            raise ValueError("Unlabelled images need one label an image, and a run that keeps class statistics.")
+        if self.pool_images is not None:
+            refusal = "Unlabelled images need one label an image, and a run that keeps class statistics."
+            for view in rows:
+                rows[view].check_one_label(refusal)
+                if not self._keeps_statistics(view):
+                    raise ValueError(refusal)
 
         set_seed(options.seed)
         self.model, loaded = _model(options, start, next(iter(rows)), self.arguments.device)
@@ -97,12 +98,23 @@ class Job:
 
     def train(self) -> None:
         checkpoint = to_resume(self.arguments.output_dir, True) if self.options.resume else None
+        aside = None if self.options.holdout is None else self._groups_to_hold_out(self.options.holdout)
         for view, data in self.data.items():
-            self._train(view, data, checkpoint)
+            data = data if aside is None else data.holding_out(aside)
+            self.data[view] = data.sampled(self.options.shots, self.options.seed)
+            self._train(view, self.data[view], checkpoint)
         for view in self.data if self.pool_images is not None else ():
             dropped = self.data[view].train.dropped
             pool = encode_pool(self.encoder, self.pool_images or [], self.is_first_process, dropped)[1]
             self.say(set_pool(self.adapted, view, pool))
+
+    def _groups_to_hold_out(self, share: float) -> torch.Tensor:
+        """The same for every view. With `shots` most rows are never encoded, so the test drops near copies later."""
+        rows = joined = next(iter(self.data.values())).train
+        if self.options.shots is None:
+            encoded = encode_shared_out(rows, self.encoder, self.is_first_process)
+            joined = replace(rows, groups=with_copies_grouped(self.adapted, encoded).groups)
+        return rows.groups[torch.isin(rows.positions, joined.hold_out(share, self.options.seed)[1].positions)]
 
     def _train(self, view: str, data: TrainingData, checkpoint: str | None) -> None:
         if self.pool_images is not None and view in self.adapted.adapter.views:
@@ -151,7 +163,8 @@ class Job:
         trainer, model, name = self.trainers[view], self.adapted, data.name + f" ({view})" * (len(self.data) > 1)
         train = trainer.train_features
         assert train is not None
-        scores, fair = trainer.test(data.test, name, str(data.test_split)) if data.test else (None, False)
+        unchecked = bool(self.options.holdout and self.options.shots)
+        scores, fair = trainer.test(data.test, name, str(data.test_split), unchecked) if data.test else (None, False)
         if not fair and trainer.counted and (found := estimate(model, view, left_out_scores(model, view, train), name)):
             trainer.results = results = found[1]
             figures = {one.metric: one.figure.value for one in results}
@@ -159,7 +172,7 @@ class Job:
             return Outcome(f"estimate, {results[0].images} images left out in turn", figures, results, is_estimate=True)
         scores = scores if scores and fair else score(model, train, view=view)
         figures = scores.figures()
-        if trainer.counted and not train.multi_label:
+        if trainer.counted and isinstance(scores, ClassScores):
             alone = score(model, scores.data, view=view, prompt_only=True)
             figures["prompt_only_accuracy"] = alone.headlines()["accuracy"].value
         if fair:
@@ -183,6 +196,7 @@ def fit(
     model: str | os.PathLike[str] | None = None,
     label_column: str | Sequence[str] | None = None,
     image_column: str | None = None,
+    group_column: str | None = None,
     image_dir: str | os.PathLike[str] | None = None,
     label_separator: str | None = None,
     dataset_config: str | None = None,
@@ -217,6 +231,7 @@ def fit(
         model: The base model's folder, Hub id or `ID@REVISION`. None: SigLIP.
         label_column: The column of labels, or a list for a view each. None: found by its name or type.
         image_column: The column of images, likewise.
+        group_column: The item, patient or video that a row belongs to. Every split and fold keeps its rows together.
         image_dir: The folder of the images that a table names.
         label_separator: What separates the tags within one cell.
         dataset_config: The configuration of a Hub dataset.
@@ -262,7 +277,9 @@ def fit(
 
 
 def _read(dataset: Source | None, options: Options, start: Adapter | None) -> dict[str, TrainingData]:
-    """By view. Every column sets the same rows aside."""
+    """By view, before any row is set aside."""
+    if options.holdout is not None and not 0 < options.holdout < 1:
+        raise ValueError(f"`holdout` must be a fraction between 0 and 1, not {options.holdout}.")
     found: dict[str, TrainingData] = {}
     columns = columns_by_view(start, options.settings.get("view"), options.label_column)
     for name in ("classes", "save_steps", "resume"):
@@ -270,18 +287,9 @@ def _read(dataset: Source | None, options: Options, start: Adapter | None) -> di
             raise ValueError(f"`{name}` cannot be used with several label columns.")
     for view, column in columns.items():
         reading = replace(options.reading, label_column=column, as_tags=bool(start and start.multi_label))
-        read = partial(read_training_data, dataset, reading, options.classes, seed=options.seed)
-        if not found or options.holdout is None:
-            found[view] = read(shots=options.shots, holdout=options.holdout)
-        else:
-            data, first = read(), next(iter(found.values()))
-            assert first.test is not None
-            aside = torch.isin(data.train.positions, first.test.positions)
-            train = data.train.select(~aside).without_empty_classes()
-            train = train if options.shots is None else train.sample(options.shots, options.seed)
-            found[view] = replace(first, train=train, test=data.train.select(aside).keep(train.classes) or None)
-    if len(found) > 1 and (tags := [view for view, data in found.items() if data.train.multi_label]):
-        raise ValueError(f"Tags cannot be one view of a product; train the column {some(tags)} apart.")
+        found[view] = read_training_data(dataset, reading, options.classes, with_test=options.holdout is None)
+        if len(columns) > 1:
+            found[view].train.check_one_label(f"Tags cannot be one view of a product; train the column {view!r} apart.")
     return found
 
 

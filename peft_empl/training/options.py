@@ -11,7 +11,7 @@ from ..data.descriptions import Descriptions
 from ..data.splits import ReadOptions
 from ..settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES
 
-READING_FLAGS = ("image_column", "image_dir", "label_separator", "dataset_config")
+READING_FLAGS = ("image_column", "image_dir", "label_separator", "dataset_config", "group_column")
 
 
 @dataclass(frozen=True)

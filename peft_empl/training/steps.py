@@ -8,12 +8,14 @@ from operator import itemgetter
 
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..data.features import FeatureSet, ImageEncoder
+from ..data.labelled import LabelledImages
 from ..prompts.encoder import TextEncoder, TextPass, run_here
 
 
@@ -51,6 +53,14 @@ class FeatureBatches(torch.utils.data.Dataset):
     def loader(self) -> DataLoader:
         # With a generator of its own, a loader leaves the steps' random numbers alone.
         return DataLoader(self, collate_fn=itemgetter(0), generator=torch.Generator())
+
+
+def encode_shared_out(rows: LabelledImages, encoder: ImageEncoder, progress: bool) -> FeatureSet:
+    state = PartialState()
+    if state.num_processes > 1 and not rows.holds_features:  # each process fills the cache with its share
+        encoder.encode_cached(rows.images[state.process_index :: state.num_processes], progress, {})
+        state.wait_for_everyone()
+    return rows.encode(encoder, progress)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from ..data.features import FeatureSet, ImageEncoder
 from ..data.labelled import LabelledImages
 from ..data.splits import ReadOptions, Rows
 from ..data.unlabelled import images_of, lacks_labels
-from ..evaluation.report import Scores, among_all_classes, score, unseen_rows
+from ..evaluation.report import Scores, among_all_classes, copied_rows, score, unseen_rows, with_copies_grouped
 from ..messages import some
 from ..prompts.kinds import has_input_tokens
 from ..prompts.names import ClassName, are_numbers, check_distinct
@@ -35,7 +35,7 @@ from ..tuner.live import EMPLLayer, active_model
 from . import checkpoints
 from .arguments import EMPLTrainingArguments
 from .continuing import WITHOUT_STATISTICS
-from .steps import FeatureBatches, Progress, own_state, texts_shared_out
+from .steps import FeatureBatches, Progress, encode_shared_out, own_state, texts_shared_out
 from .trial import fit_tuned_share
 
 AnyRows = Rows | LabelledImages | FeatureSet
@@ -212,13 +212,7 @@ class EMPLTrainer(Trainer):
         return rows if isinstance(rows, FeatureSet) else LabelledImages.of(rows, self._columns)
 
     def encode(self, rows: LabelledImages | FeatureSet) -> FeatureSet:
-        if isinstance(rows, FeatureSet):
-            return rows
-        encoder, state = self.encoder, self.accelerator
-        if state.num_processes > 1 and not rows.holds_features:  # each process fills the cache with its share
-            encoder.encode_cached(rows.images[state.process_index :: state.num_processes], self._shows_progress, {})
-            state.wait_for_everyone()
-        return rows.encode(encoder, self._shows_progress)
+        return rows if isinstance(rows, FeatureSet) else encode_shared_out(rows, self.encoder, self._shows_progress)
 
     @property
     def _shows_progress(self) -> bool:
@@ -287,12 +281,18 @@ class EMPLTrainer(Trainer):
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def test(self, rows: LabelledImages | FeatureSet, dataset: str, split: str) -> tuple[Scores, bool]:
+    def test(
+        self, rows: LabelledImages | FeatureSet, dataset: str, split: str, or_near_copies: bool = False
+    ) -> tuple[Scores, bool]:
         """The scores, and whether they are of unseen images. Only such go on the card."""
         data, view = self._among_all(rows)
-        trained = [self.adapted.adapter.image_ids, *([self.train_features.ids] if self.train_features else [])]
-        fair = bool((unseen := unseen_rows(data, torch.cat(trained))).any())
-        scores = score(self.adapted, data.select(unseen) if fair else data, view=view)
+        seen = torch.isin(data.ids, self.adapted.adapter.image_ids)
+        if self.train_features:
+            seen |= copied_rows(self.adapted, data, self.train_features, or_near_copies)
+        fair = bool((unseen := unseen_rows(seen)).any())
+        scores = score(
+            self.adapted, with_copies_grouped(self.adapted, data.select(unseen)) if fair else data, view=view
+        )
         if fair:
             others = [result for result in self.results if result.split not in (split, None)]
             self.results = others + scores.results(dataset, split)
