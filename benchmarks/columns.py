@@ -12,6 +12,7 @@ from tables import Table
 from peft_empl import compose
 
 VIEWS = ("attribute", "object")
+ZERO_SHOT, NO_STEPS, DEFAULT = "zero-shot, on the pairs' names", "`--max_steps 0`", "the default"
 LINEAR, REGULARISED = "the linear composite", "the same with the multi-view regulariser"
 
 parser = flags(__doc__, seeds=(0, 1, 2))
@@ -43,15 +44,14 @@ def scores(shots, seed):
     probes = [LogisticRegression(C=100, max_iter=1000).fit(pooled(rows[view]), rows[view].labels) for view in VIEWS]
     attribute, thing = (torch.tensor(probe.predict(pooled(asked["object"]))) for probe in probes)
     answers = {
-        "zero-shot, on the pairs' names": runner.model(None).zero_shot_logits(features, pairs).argmax(1),
+        ZERO_SHOT: runner.model(None).zero_shot_logits(features, pairs).argmax(1),
         "logistic regression on each column": attribute * len(train["object"].classes) + thing,
     }
-    prompts = {"`--max_steps 0`": [runner.untrained(view) for view in VIEWS]}
+    products = {NO_STEPS: [runner.with_statistics(runner.untrained(view), rows[view]) for view in VIEWS]}
     if args.max_steps != 0:
-        prompts["the default"] = [runner.train_method(DEFAULTS, rows[view], seed, view=view) for view in VIEWS]
-    for name, own in prompts.items():
-        product = compose([runner.with_statistics(prompt, rows[view]) for prompt, view in zip(own, VIEWS, strict=True)])
-        answers[name] = runner.model(product).logits(features, pairs).argmax(1)
+        products[DEFAULT] = [runner.train_default(rows[view], seed, view) for view in VIEWS]
+    for name, parts in products.items():
+        answers[name] = runner.model(compose(parts)).logits(features, pairs).argmax(1)
     if args.multi_view:
         regularised = [
             runner.train_method(
@@ -65,7 +65,7 @@ def scores(shots, seed):
             )
             for view, other in zip(VIEWS, reversed(VIEWS), strict=True)
         ]
-        for name, parts in {LINEAR: prompts["the default"], REGULARISED: regularised}.items():
+        for name, parts in {LINEAR: products[DEFAULT], REGULARISED: regularised}.items():
             answers[name] = runner.model(compose(parts, method="linear")).logits(features, pairs).argmax(1)
     return {name: runner.share(chosen == truth, asked["object"]) for name, chosen in answers.items()}
 
@@ -75,5 +75,7 @@ table = Table("images a class", *map(str, args.shots))
 by_row = {name: [[found[name] for found in run] for run in runs] for name in runs[0][0]}
 for name, of_seeds in by_row.items():
     table.row(name, of_seeds)
+for other in (ZERO_SHOT, NO_STEPS) if DEFAULT in by_row else ():
+    table.gain(f"the default's gain over {other}", by_row[DEFAULT], by_row[other])
 if args.multi_view:
     table.gain("the regulariser's gain", by_row[REGULARISED], by_row[LINEAR])

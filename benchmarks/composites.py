@@ -1,6 +1,6 @@
 """Composites beside joint training: the classes are drawn into parts, each is trained apart, and all are composed."""
 
-from runner import DEFAULTS, Runner, drawn_classes, flags
+from runner import Runner, drawn_classes, flags
 from tables import print_by_set, print_gains
 
 from peft_empl import compose
@@ -12,18 +12,14 @@ args = parser.parse_args()
 runner = Runner(args)
 
 
-def trained(rows, seed):
-    return runner.with_statistics(runner.train_method(DEFAULTS, rows, seed), rows)
-
-
 def scores(train, test, seed):
     samples, pieces = (
         [train.sample(shots, seed) for shots in args.shots],
         drawn_classes(train.classes, seed, args.parts),
     )
-    composites = [compose([trained(rows.keep(piece), seed) for piece in pieces]) for rows in samples]
+    composites = [compose([runner.train_default(rows.keep(piece), seed) for piece in pieces]) for rows in samples]
     return {
-        "joint training": [runner.accuracy(trained(rows, seed), test) for rows in samples],
+        "joint training": [runner.accuracy(runner.train_default(rows, seed), test) for rows in samples],
         "composite": [runner.accuracy(composite, test) for composite in composites],
     }
 

@@ -1,6 +1,6 @@
 """Few-shot: all the classes, a few images of each, beside other classifiers on frozen features.
 
-As ours were, their constants are chosen on held-out training rows of `--tune_on`: one choice for each number of shots.
+Each rival's constants are chosen for each set and number of images, on a third of the training rows.
 """
 
 import sys
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from probes import PROBES
-from runner import DEFAULTS, SUITE, Runner, flags
+from runner import DEFAULTS, Runner, flags
 from tables import mean, over_sets, print_by_set, print_gains, value
 
 from peft_empl.evaluation.metrics import Classification
@@ -22,7 +22,6 @@ NO_STEPS, DEFAULT = "`--max_steps 0`", "the default"
 
 parser = flags(__doc__, seeds=(0, 1, 2), methods=[DEFAULTS], suite=True)
 parser.add_argument("--shots", type=int, nargs="+", default=[1, 2, 4, 16])
-parser.add_argument("--tune_on", nargs="+", default=list(SUITE))
 parser.add_argument("--plot", help="draw accuracy over shots to this file")
 args = parser.parse_args()
 runner, columns, seconds = Runner(args), list(map(str, args.shots)), defaultdict(list)
@@ -44,12 +43,10 @@ def probe_accuracy(probe, rows, test, constants, run=lambda work, *inputs: work(
 
 
 @cache
-def tuned_constants(name, shots):
-    splits = [(train.sample(shots, 0), held_out) for train, held_out in runner.tuning_splits(args.tune_on).values()]
-    probe = PROBES[name]
-    best = max(probe.grid, key=lambda one: value(mean([probe_accuracy(probe, *split, one) for split in splits])))
-    print(f"{name} at {shots} shots takes {best}.", file=sys.stderr)
-    return best
+def tuned_constants(name, set_name, shots):
+    kept, aside = runner.tuning_splits([set_name])[set_name]
+    probe, rows = PROBES[name], kept.sample(shots, 0)
+    return max(probe.grid, key=lambda constants: value(probe_accuracy(probe, rows, aside, constants)))
 
 
 def error_by_chance(adapter, test):
@@ -61,18 +58,19 @@ def error_by_chance(adapter, test):
     )
 
 
-def at_shots(train, test, shots, seed):
+def at_shots(set_name, train, test, shots, seed):
     rows, found = train.sample(shots, seed), {"zero-shot": runner.accuracy(None, test)}
     for name, probe in PROBES.items():
-        constants = tuned_constants(name, shots)
+        constants = tuned_constants(name, set_name, shots)
         found[name] = probe_accuracy(probe, rows, test, constants, partial(timed, name, shots))
     heads = {NO_STEPS: timed(NO_STEPS, shots, runner.with_statistics, None, rows)}
     for method in args.methods if args.max_steps != 0 else []:
-        prompt = runner.train_method(method, rows, seed)
-        found[f"{method}, prompt alone"] = runner.accuracy(prompt, test)
         if method == DEFAULTS:
-            heads[DEFAULT] = runner.with_statistics(prompt, rows)
-            seconds[DEFAULT, shots].append(runner.last_seconds + seconds[NO_STEPS, shots][-1])
+            heads[DEFAULT] = prompt = runner.train_default(rows, seed)
+            seconds[DEFAULT, shots].append(runner.last_seconds)
+        else:
+            prompt = runner.train_method(method, rows, seed)
+        found[f"{method}, prompt alone"] = runner.accuracy(prompt, test, prompt_only=True)
     pooled = replace(data := runner.encode(rows), features=data.features[:, :pooled_size])
     found[f"{NO_STEPS}, pooled feature alone"] = runner.accuracy(runner.with_statistics(None, pooled), test)
     found |= {name: runner.accuracy(adapter, test) for name, adapter in heads.items()}
@@ -80,15 +78,18 @@ def at_shots(train, test, shots, seed):
     return found | {"calibration error by chance alone": error_by_chance(heads[NO_STEPS], test)}
 
 
-def scores(train, test, seed):
-    each = [at_shots(train, test, shots, seed) for shots in args.shots]
+def scores(set_name, train, test, seed):
+    each = [at_shots(set_name, train, test, shots, seed) for shots in args.shots]
     return {row: [found[row] for found in each] for row in each[0]}
 
 
-runs = {name: [scores(*rows, seed) for seed in args.seeds] for name, rows in runner.suite().items()}
+runs = {name: [scores(name, *rows, seed) for seed in args.seeds] for name, rows in runner.suite().items()}
 ours = NO_STEPS if args.max_steps == 0 else DEFAULT
 print_by_set("images a class", columns, runs)
 print_gains(columns, runs, [(ours, other) for other in [*PROBES, NO_STEPS] if other != ours])
+for name, of_set in runs.items():
+    less = [(ours, other) for other in ("zero-shot", NO_STEPS) if other != ours]
+    print_gains(columns, {name: of_set}, less, f"gain on {name}")
 for (name, shots), times in seconds.items():
     print(f"{name} at {shots} shots trains in {np.mean(times):.3f} CPU-seconds.", file=sys.stderr)
 

@@ -4,7 +4,7 @@
 """
 
 import torch
-from runner import DEFAULTS, Runner, drawn_classes, flags
+from runner import Runner, drawn_classes, flags
 from tables import print_by_set
 
 from peft_empl import compose
@@ -20,7 +20,7 @@ runner = Runner(args)
 
 def trained(rows, classes, shots, seed):
     rows = rows.sample(shots, seed).keep(classes)
-    return runner.with_statistics(runner.train_method(DEFAULTS, rows, seed), rows)
+    return runner.train_default(rows, seed)
 
 
 def none_of_these(adapter, test, base):

@@ -120,6 +120,11 @@ class Runner:
             self._encoded[key] = data.encode(self.encoder, progress=False)
         return self._encoded[key]
 
+    def train_default(self, data: LabelledImages, seed: int, view: str = "label") -> Adapter:
+        """As `train` saves it, with statistics and the trial run that weighs the tuned text."""
+        trained = self.train_method(DEFAULTS, data, seed, class_statistics=True, view=view)
+        return trained or self.with_statistics(self.untrained(view), data)
+
     def train_method(self, method: str, data: LabelledImages, seed: int, **changes: Any) -> Adapter | None:
         """The prompt alone, by one of `METHODS`. `changes` are to its config or its optimiser.
 
@@ -143,7 +148,7 @@ class Runner:
             active_model(model).text = self._zero_shot.text  # for the passes that it remembers
             optimiser = "coop" if method in WITH_ADAM else preset
             arguments = EMPLTrainingArguments.from_preset(
-                optimiser, str(folder), class_statistics=False, disable_tqdm=True, **changes
+                optimiser, str(folder), disable_tqdm=True, **{"class_statistics": False, **changes}
             )
             trainer = EMPLTrainer(model, arguments, train_dataset=data, processing_class=self.processor)
             trainer.encoder = self.encoder
@@ -162,7 +167,7 @@ class Runner:
     def with_statistics(
         self, prompt: Adapter | None, data: LabelledImages | FeatureSet, descriptions: Any = None
     ) -> Adapter:
-        """The adapter as training saves it by default. Statistics do not affect the steps, so one run serves both."""
+        """The prompt, or the base model, after `add` of these images."""
         encoded, model = self.encode(data).without_empty_classes(), self.model(prompt)
         set_task(model, encoded.multi_label)
         add_images(model, model.adapter.settings.view, model.class_names(encoded.classes, descriptions), encoded)

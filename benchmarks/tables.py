@@ -85,9 +85,9 @@ def print_by_set(first_column: str, columns: Sequence[str], runs: Runs) -> None:
             table.row(f"{name}: {row}", [run[row] for run in of_set])
 
 
-def print_gains(columns: Sequence[str], runs: Runs, pairs: Sequence[tuple[str, str]]) -> None:
+def print_gains(columns: Sequence[str], runs: Runs, pairs: Sequence[tuple[str, str]], title: str = "gain") -> None:
     """Of the first row of each pair over the second, on the same splits."""
     print()
-    table = Table("gain", *columns)
+    table = Table(title, *columns)
     for row, baseline in pairs:
         table.gain(f"{row}, over {baseline}", over_sets(runs, row), over_sets(runs, baseline))

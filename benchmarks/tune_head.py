@@ -9,7 +9,7 @@ import json
 from dataclasses import replace
 
 import torch
-from runner import DEFAULTS, Runner, flags
+from runner import Runner, flags
 from tables import print_by_set
 
 parser = flags(__doc__, seeds=(0, 1, 2), suite=True)
@@ -23,7 +23,7 @@ def scores(train, seed):
     found = {f"`{text}`": [] for text in ("{}", *args.changes)}
     for shots in args.shots:
         rows = train.sample(shots, seed)
-        adapter = runner.with_statistics(runner.train_method(DEFAULTS, rows, seed), rows)
+        adapter = runner.train_default(rows, seed)
         rest = runner.encode(train).select(~torch.isin(train.positions, rows.positions))
         for text, row in found.items():
             weights = replace(adapter.recipes["label"], **json.loads(text.strip("`")))

@@ -1,9 +1,11 @@
 """Each protocol runs from end to end on a tiny model."""
 
+import json
 import re
 import runpy
 import sys
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset, Image
@@ -23,7 +25,7 @@ PROTOCOLS = {
     "ablations": ["--plot", "weights.png"],
 }
 ON_THE_SUITE = {
-    "few_shot": ["--shots", "1", "4", "--tune_on", "data", "--plot", "shots.png"],
+    "few_shot": ["--shots", "1", "4", "--plot", "shots.png"],
     "base_to_new": ["--methods", "ProDA with EMPL", "--changes", '{"learning_rate": 0.1}'],
     "prompts": ["--shots", "2", "--changes", '{"frozen_pull": 2}'],
     "algebra": ["--parts", "2", "3", "--replay"],
@@ -141,3 +143,24 @@ def test_the_search_benchmark_finds_colours_and_times_a_pile_that_it_does_not_re
     searched, filtered, timed = (figures_of(table.splitlines()) for table in "\n".join(lines).split("\n\n"))
     assert min(searched["search"][1], *filtered["4 images"]) > 80
     assert list(timed) == ["30"]
+
+
+def test_the_benchmark_on_ready_features_needs_no_model(tmp_path, monkeypatch, capsys):
+    random, labels = np.random.RandomState(0), np.arange(6).repeat(6)
+    centres = random.standard_normal((6, 16))
+    x_train, x = (centres[labels] + 0.3 * random.standard_normal((36, 16)) for _ in range(2))
+    texts = centres[[0, 1, 2, 3, 5, 4]]  # the last two names mislead
+    np.savez(file := tmp_path / "toy.npz", x_train=x_train, y_train=labels, x=x, y=labels, t=texts, scale=10.0)
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+    def run(*flags):
+        monkeypatch.setattr(sys, "argv", ["clip_features", str(file), "--shots", "4", "--seeds", "0", *flags])
+        runpy.run_path(str(ROOT / "benchmarks" / "clip_features.py"))
+        return capsys.readouterr().out.strip()
+
+    assert json.loads(run("--json")) == {"toy": {"4": 100.0}}
+    figures = figures_of(run().splitlines())
+    assert list(figures) == ["zero-shot", "Tip-Adapter", "LP++", "GDA", "peft-empl"]
+    assert (figures["zero-shot"], figures["GDA"]) == ([66.7], [100])
+    for table in run("--uses").split("\n\n"):
+        assert_is_a_table_of_percentages(table.splitlines())

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import BaseImageProcessor
 
 from ..backbones import Backbone, SpecialTokens, TokenIds
 from ..backbones.identity import cached_response, responses_agree, revision_stamp
 from ..backbones.layers import Layers
 from ..backbones.loading import ZERO_SHOT_TEXT, find_tokenizer
+from ..data.cropping import without_crop
 from ..data.descriptions import read_descriptions, texts_by_label
 from ..heads.head import Head, NameFeatures, ProductHead
 from ..heads.tasks import task_of
@@ -100,6 +102,10 @@ class AdaptedModel:
     def layers(self) -> Layers:
         """The earlier layers that an image's raw feature includes."""
         return self.adapter.layers if self.adapter.layers.size else Layers.of_model(self.backbone.model.config)
+
+    def image_processor(self, stock: BaseImageProcessor) -> BaseImageProcessor:
+        """The one that makes pixels as the adapter was trained on them."""
+        return without_crop(stock) if self.adapter.whole_images else stock
 
     def has_pooled_only(self, features: Tensor) -> bool:
         size = self.backbone.feature_size

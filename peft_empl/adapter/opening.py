@@ -107,7 +107,7 @@ def open_model(
         known = text_fingerprint_by_files(model.backbone, commit_of(base), str(adapter.base.text_probe))
         model.text.use_fingerprint(known)
     engine = choose_engine(model.backbone, dtype, backend)
-    return model, ImageEncoder(model.backbone, processor.image_processor, model.layers, engine)
+    return model, ImageEncoder(model.backbone, model.image_processor(processor.image_processor), model.layers, engine)
 
 
 def on_base(adapter: Adapter, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> AdaptedModel:

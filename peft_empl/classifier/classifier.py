@@ -261,7 +261,9 @@ class PromptClassifier:
 
     @property
     def _encoder(self) -> ImageEncoder:
-        return ImageEncoder(self._backbone, self.processor.image_processor, self._adapted.layers, self._engine)
+        model = self._adapted
+        image_processor = model.image_processor(self.processor.image_processor)
+        return ImageEncoder(self._backbone, image_processor, model.layers, self._engine)
 
     def _snapshot(self) -> Adapter:
         return replace(self._adapted.snapshot(), results=self._results)

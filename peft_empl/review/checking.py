@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..adapter.changing.intake import match_descriptions
+from ..adapter.changing.intake import choose_cropping, match_descriptions
 from ..adapter.opening import open_model
 from ..backbones.loading import DEFAULT_MODEL
 from ..data.descriptions import read_descriptions
@@ -74,6 +74,7 @@ def check(
     base, encoder = open_model(model or DEFAULT_MODEL, device, dtype, backend=backend, is_base_model=True)
     names = [base.class_names(rows.classes, texts) for rows in every]  # a bad name stops us before encoding
 
+    choose_cropping(base, encoder, every[0])
     encoded = []
     for rows in every:
         print(describe({"train": rows}), file=sys.stderr)

@@ -14,7 +14,7 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_
 
 from ..adapter.adapter import Adapter
 from ..adapter.changing.batch import Outcome
-from ..adapter.changing.intake import checked_names, labels_in, match_descriptions, take_in
+from ..adapter.changing.intake import checked_names, choose_cropping, labels_in, match_descriptions, take_in
 from ..adapter.changing.learning import fit_label_threshold
 from ..adapter.opening import draw_sampling_names
 from ..adapter.storage.card import Result
@@ -101,7 +101,8 @@ class EMPLTrainer(Trainer):
         for name, reason in IGNORED.items():
             if trainer_options.get(name) or getattr(args, name, None):
                 warnings.warn(f"`{name}` is ignored: {reason}.", stacklevel=3)
-        self.encoder = ImageEncoder(adapted.backbone, processing_class.image_processor, adapted.layers)
+        image_processor = adapted.image_processor(processing_class.image_processor)
+        self.encoder = ImageEncoder(adapted.backbone, image_processor, adapted.layers)
         #: The training images as the last `train` saw them, and what became of them in the statistics.
         self.train_features: FeatureSet | None = None
         self.counted: Outcome | None = None
@@ -193,6 +194,7 @@ class EMPLTrainer(Trainer):
     def _count_images(self, checkpoint: str | None) -> FeatureSet:
         model, view, before = self.adapted, self._view, self.adapted.snapshot()
         rows, names = self.check_data()
+        choose_cropping(model, self.encoder, rows)
         data, model.left_out = self.encode(rows), list(getattr(rows, "left_out", []))
         if self.takes_steps:
             texts = [text for name in model.described(names, view)[0] for text in name.texts]

@@ -20,6 +20,7 @@ from ..opening import AnyAdapter, adapter_unless_base_model, open_model
 from .intake import (
     check_pairs,
     checked_names,
+    choose_cropping,
     columns_by_view,
     describe_classes,
     labels_in,
@@ -97,6 +98,7 @@ def add(
     by_name = model.class_names(names, matched) if names else []
     for view, own in rows.items():
         checked_names(model, view, own, matched)
+        choose_cropping(model, encoder, own)
 
     for view in columns:
         if pool_images is not None:

@@ -48,6 +48,13 @@ def combine(
     _check_contexts_agree(sources)
     _check_openings_agree(sources)
 
+    # What has learned nothing from images has no say in how they are read.
+    whole_images = {one.whole_images for _, one in sources if one.images or one.whole_images}
+    if len(whole_images) > 1 and method != "linear":
+        raise ValueError(
+            "One adapter reads images whole and another crops them, so their statistics do not merge. "
+            "Give one the other's images with `add`, or use `--method linear`."
+        )
     adapters, views = [adapter for _, adapter in sources], {part.view for part in parts}
     if pair_template is not None and set(template_fields(pair_template)) != views:
         raise ValueError(f"`pair_template` {pair_template!r} must have a field for each view: {sorted(views)}.")
@@ -67,6 +74,7 @@ def combine(
         if thresholds
         else None,
         default_dtype=next((one.default_dtype for one in adapters if one.default_dtype), None),
+        whole_images=whole_images == {True},
         history={"method": method},
         card_header={
             key: value

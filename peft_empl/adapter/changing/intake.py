@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 
 from ...data.columns import LABEL_COLUMNS, plain
+from ...data.cropping import loses_too_much
 from ...data.decisions import warn_of_counted
-from ...data.features import FeatureSet
+from ...data.features import FeatureSet, ImageEncoder
 from ...data.labelled import LabelledImages
 from ...data.labels import same_label
 from ...data.words import read_as_words
@@ -107,6 +108,22 @@ def checked_names(model: AdaptedModel, view: str, rows: LabelledImages | Feature
                     f"Every image has the new tag {label!r}, so all images would get it. Give some without it too."
                 )
     return names
+
+
+def choose_cropping(model: AdaptedModel, encoder: ImageEncoder, rows: LabelledImages | FeatureSet) -> None:
+    """Before the rows are encoded. An adapter that has learned nothing from images yet may read them whole."""
+    adapter = model.adapter
+    has_learned = adapter.images or any(part.is_bare_prompt and part.classes for part in adapter.parts)
+    if has_learned or not isinstance(rows, LabelledImages) or rows.holds_features:
+        return
+    if loses_too_much(encoder.image_processor, rows.images):
+        warnings.warn(
+            "The base model's processor would crop much of these images away, so they are read whole. Pixels of your "
+            "own must be made likewise, as the adapter's card shows.",
+            stacklevel=1,
+        )
+        model.store(replace(adapter, whole_images=True))
+        encoder.image_processor = model.image_processor(encoder.image_processor)
 
 
 def describe_classes(model: AdaptedModel, view: str, texts: Texts) -> None:

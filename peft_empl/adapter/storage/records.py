@@ -104,6 +104,8 @@ class AdapterRecord:
     label_threshold: Number | None = None
     #: The precision of the image tower where none is asked for. None is the fastest that is safe.
     default_dtype: Literal["float32"] | None = None
+    #: Whether an image is squeezed into the square, where the base model's processor would crop it.
+    whole_images: Flag = False
     #: For the card: how the adapter was made, and entries of its header, such as `license`.
     history: Mapping[str, str | int | Number] = field(default_factory=dict)
     card_header: Mapping[str, str | list[str]] = field(default_factory=dict)
