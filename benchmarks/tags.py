@@ -14,6 +14,7 @@ from sklearn.preprocessing import normalize
 from tables import Table
 
 from peft_empl import compose
+from peft_empl.data.labelled import TaggedImages
 from peft_empl.evaluation.metrics import multi_label_metrics, tag_metrics
 from peft_empl.heads.tags import best_threshold
 from peft_empl.review.findings import rank_suspects
@@ -33,7 +34,8 @@ def read(split):
         return load(args.dataset, split)
     columns = [load(args.dataset, split, name) for name in args.columns]
     labels = torch.cat([torch.nn.functional.one_hot(one.labels, len(one.classes)).bool() for one in columns], 1)
-    return replace(columns[0], classes=[name for one in columns for name in one.classes], labels=labels)
+    classes = [name for one in columns for name in one.classes]
+    return TaggedImages(**vars(columns[0]) | {"classes": classes, "labels": labels})
 
 
 train, test = read("train").hold_out(1 / 3, seed=0) if args.tuning else (read("train"), read("test"))

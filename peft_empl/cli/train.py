@@ -112,9 +112,7 @@ def run(args: argparse.Namespace) -> None:
     for outcome in outcomes:
         print_figures(outcome.figures, outcome.title, outcome.results)
     if any(outcome.is_estimate for outcome in outcomes):
-        print(
-            "Each image was scored without itself and its group or near copies, by the labelled images and the untuned text."
-        )
+        print("Each image was scored without its group or near copies, by the labelled images and the untuned text.")
     if others:
         job.save(part_dir)
         print(f"These figures are of the part alone, which is in {printable(part_dir)}")

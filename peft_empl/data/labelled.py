@@ -13,20 +13,12 @@ from torch import Tensor
 from ..cache import digest
 from ..messages import counted, some
 from ..numerics import first_occurrences
-from .columns import (
-    FEATURE_COLUMN,
-    MissingDataError,
-    ReadOptions,
-    group_names,
-    image_column_of,
-    undecoded,
-    without_groups,
-)
+from .columns import FEATURE_COLUMN, MissingDataError, group_names, image_column_of, undecoded, without_groups
 from .decisions import Decision, ids_of_dropped, read_decisions, without_dropped
 from .features import FeatureSet, ImageEncoder, WithLabels, id_of
 from .images import ImageSource, UnreadableImageError, all_causes, path_of
 from .labels import one_column, read_labels, same_label
-from .splits import Rows, as_dataset
+from .splits import ReadOptions, Rows, as_dataset
 from .words import read_as_words
 
 
@@ -46,6 +38,7 @@ class LabelledImages(WithLabels):
     #: The ids of the dropped images, in any split, which must stay out of a pool too.
     dropped: frozenset[int] = frozenset()
     noun, title = "class", "Classes"
+    under_two_labels = "Training leaves them out."
 
     @classmethod
     def of(cls, source: "Rows | LabelledImages", options: ReadOptions | None = None) -> "LabelledImages":
@@ -122,11 +115,8 @@ class LabelledImages(WithLabels):
         differ = [row for row in again if not torch.equal(self.labels[row], self.labels[firsts[row]])]
         if differ:
             pairs = "; ".join(f"{self.name_of(int(firsts[row]))!r} and {self.name_of(row)!r}" for row in differ[:10])
-            warnings.warn(
-                f"Found {counted(len(differ), 'image')} again under another label: {pairs}. "
-                + ("Training gives each the tags of both." if self.multi_label else "Training leaves them out."),
-                stacklevel=2,
-            )
+            found = f"Found {counted(len(differ), 'image')} again under another label"
+            warnings.warn(f"{found}: {pairs}. {self.under_two_labels}", stacklevel=2)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -144,9 +134,8 @@ class LabelledImages(WithLabels):
         if mask.all():
             return self
         rows = self.rows.select(mask.nonzero()[:, 0].tolist(), keep_in_memory=True)
-        return replace(
-            self, rows=rows, labels=self.labels[mask], positions=self.positions[mask], groups=self.groups[mask]
-        )
+        positions, groups = self.positions[mask], self.groups[mask]
+        return replace(self, rows=rows, labels=self.labels[mask], positions=positions, groups=groups)
 
     def find(self, names: Sequence[str]) -> list[int | None]:
         """For each name, the class of exactly that label, else the one that is only typed another way."""
@@ -229,6 +218,7 @@ class LabelledImages(WithLabels):
 
 class TaggedImages(LabelledImages):
     noun, title = "tag", "Tags"
+    under_two_labels = "Training gives each the tags of both."
 
     @property
     def size(self) -> str:

@@ -45,9 +45,8 @@ class TrainingData:
         data = replace(self, train=self.train if shots is None else self.train.sample(shots, seed))
         if not self.test or len(self.test) <= MAX_TEST_IMAGES:
             return data
-        return replace(
-            data, test=self.test.test_sample(MAX_TEST_IMAGES, seed), test_split=f"{self.test_split} (a sample)"
-        )
+        sample = self.test.test_sample(MAX_TEST_IMAGES, seed)
+        return replace(data, test=sample, test_split=f"{self.test_split} (a sample)")
 
 
 def digit_splits() -> Splits:

@@ -81,19 +81,26 @@ class ClassScores(Scores):
     def metrics(self) -> dict[str, Any]:
         found = metrics.Classification().compute(predictions=self.logits.softmax(-1), references=self.data.labels)
         confusion = found["confusion"].tolist()
+        return {**found, "confusion": confusion, "per_class": self._recalls(confusion)}
+
+    def _recalls(self, confusion: list[list[int]]) -> dict[str, float | None]:
         recalls = [row[index] / sum(row) if any(row) else None for index, row in enumerate(confusion)]
-        return {**found, "confusion": confusion, "per_class": dict(zip(self.data.classes, recalls, strict=True))}
+        return dict(zip(self.data.classes, recalls, strict=True))
 
     def headlines(self) -> dict[str, Figure]:
         return {"accuracy": metrics.wilson(self.right().mean().item(), self.data.groups.numpy())}
 
     def findings(self) -> dict[str, Any]:
-        figures, classes = self.figures(), self.data.classes
-        confusion = torch.tensor(figures["confusion"])
+        classes, labels, right = self.data.classes, self.data.labels, self.right()
+        confusion = torch.bincount(labels * len(classes) + self.decisions(), minlength=len(classes) ** 2)
+        confusion = confusion.view(len(classes), -1)
         mistakes = (confusion + confusion.T).triu(1).flatten().topk(min(CONFUSED_PAIRS, len(classes)))
         return {
-            **{name: figures[name] for name in ("images", "accuracy", "zero_shot_accuracy", "confusion")},
-            "recall": figures["per_class"],
+            "images": len(right),
+            "accuracy": right.mean().item(),
+            "zero_shot_accuracy": self.zero_shot().right().mean().item(),
+            "recall": self._recalls(confusion.tolist()),
+            "confusion": confusion.tolist(),
             "confused": [
                 {"classes": [classes[index] for index in divmod(place, len(classes))], "images": images}
                 for images, place in zip(mistakes.values.tolist(), mistakes.indices.tolist(), strict=True)

@@ -69,7 +69,11 @@ class Test:
         if other.adapter.task is not model.adapter.task or self._is_filter(other) != self._is_filter(model):
             raise ValueError("`--against` needs two adapters of one kind: of classes, of tags or filters.")
         if max_error is not None:
-            self._check_can_promise(max_error)
+            self.rows.check_one_label("`--max_error` needs one label an image.")
+            if self._is_filter(model):
+                raise ValueError('`--max_error` needs two classes or more: no score holds a filter\'s "none" back.')
+            if not 0 < max_error < 1:
+                raise ValueError(f"`--max_error` must be a share between 0 and 1, such as 0.05, not {max_error}.")
         rows, data = self.rows, self.rows.encode(self.encoder)
         seen = torch.isin(data.ids, torch.cat([model.adapter.image_ids, other.adapter.image_ids]))
         if (self.split != "train" or max_error or against) and seen.all():
@@ -103,13 +107,6 @@ class Test:
     def _is_filter(self, model: AdaptedModel) -> bool:
         classes = len(model.labels(self.scoring.view))
         return not self.has_choice and 0 < classes < task_of(self.rows.labels).fewest_classes
-
-    def _check_can_promise(self, max_error: float) -> None:
-        if not 0 < max_error < 1:
-            raise ValueError(f"`--max_error` must be a share between 0 and 1, such as 0.05, not {max_error}.")
-        self.rows.check_one_label("`--max_error` needs one label an image.")
-        if self._is_filter(self.model):
-            raise ValueError('`--max_error` needs two classes or more: no `--min_score` holds a filter\'s "none" back.')
 
     def _scores(self, model: AdaptedModel, data: FeatureSet) -> Scores:
         if self._is_filter(model) and (of_filter := _filter_scores(model, data, self.scoring)):

@@ -16,25 +16,29 @@ LIMITS = (1e-4, 0.12)
 #: Duplicates are this many times closer than near copies.
 DUPLICATE_STRICTNESS = 2.5
 #: The strictness that still takes in a JPEG of ordinary quality. Its original is this much nearer than this neighbour.
-SAVED_AGAIN, NEARER, NEIGHBOUR = 1.6, 0.6, 5
+SAVED_AGAIN, NEARER, NEIGHBOUR = 1.6, 0.55, 5
 
 
 def joined_groups(features: Tensor, labels: Tensor, known: Tensor) -> Tensor:
-    """Each row's group, numbered from 0. Two `known` groups become one where they share near copies."""
-    known = known.unique(return_inverse=True)[1]
-    links = coo_array((torch.ones(len(known)), (known, known[copy_groups(features, labels)])), shape=[len(known)] * 2)
+    """Each row's group, numbered from 0. It is a `known` group, joined with others by near copies.
+
+    One of several rows is joined only by a duplicate, or chance likenesses would chain a whole class together.
+    """
+    _, known, sizes = known.unique(return_inverse=True, return_counts=True)
+    copied = copy_groups(features, labels, torch.where(sizes[known] > 1, DUPLICATE_STRICTNESS, 1))
+    links = coo_array((torch.ones(len(known)), (known, known[copied])), shape=[len(known)] * 2)
     return torch.from_numpy(connected_components(links, directed=False)[1]).long()[known]
 
 
-def copy_groups(features: Tensor, labels: Tensor, strictness: float = 1.0) -> Tensor:
+def copy_groups(features: Tensor, labels: Tensor, strictness: float | Tensor = 1.0) -> Tensor:
     """For each row, the first row that it is a near copy of, or itself. `strictness` divides the limit.
 
     Each member of a group is near its first row, so a chain of small steps does not join a whole class.
     """
     features, groups = features.float(), torch.arange(len(features))
-    limit = _limit(features, labels, strictness)
+    limits = _limit(features, labels, strictness).expand(len(features))
     for rows in groups.clone().split(ROWS_AT_ONCE):
-        close = torch.cdist(features[rows], features[: int(rows[-1]) + 1]) < limit
+        close = torch.cdist(features[rows], features[: int(rows[-1]) + 1]) < limits[rows, None]
         for row in rows[close.sum(1) > 1].tolist():
             earlier = close[row - int(rows[0]), :row].nonzero()[:, 0]
             if len(leaders := earlier[groups[earlier] == earlier]):
@@ -44,20 +48,20 @@ def copy_groups(features: Tensor, labels: Tensor, strictness: float = 1.0) -> Te
 
 def have_copies(features: Tensor, among: Tensor, labels: Tensor, or_near_copies: bool) -> Tensor:
     """Which rows are one of `among` saved again. Where many are alike, as of open sea, none is the original."""
-    count = min(NEIGHBOUR, len(among))
-    nearest = torch.cat(
-        [torch.cdist(rows, among).topk(count, largest=False)[0] for rows in features.split(ROWS_AT_ONCE)]
-    )
+    shots = len(among) // len(labels.unique(dim=0))
+    count = min(max(shots - 1, 2), NEIGHBOUR, len(among))  # a neighbour of another class would say nothing
+    distances = (torch.cdist(rows, among) for rows in features.split(ROWS_AT_ONCE))
+    nearest = torch.cat([some.topk(count, largest=False).values for some in distances])
     if or_near_copies:
         return nearest[:, 0] < _limit(among, labels, 1)
     return nearest[:, 0] < (NEARER * nearest[:, -1]).clamp(max=_limit(among, labels, SAVED_AGAIN))
 
 
-def _limit(features: Tensor, labels: Tensor, strictness: float) -> float:
+def _limit(features: Tensor, labels: Tensor, strictness: float | Tensor) -> Tensor:
     """The distance below which two images like these are copies."""
     length = features.square().sum(1).mean().item()
     near = min(NEAR * _usual_distance(features, labels.unique(dim=0, return_inverse=True)[1]), LIMITS[1] * length)
-    return max(near / strictness, LIMITS[0] * length) ** 0.5
+    return (torch.tensor(near) / strictness).clamp(min=LIMITS[0] * length).sqrt()
 
 
 def _usual_distance(features: Tensor, labels: Tensor) -> float:

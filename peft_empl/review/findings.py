@@ -50,20 +50,15 @@ class Findings:
 def examine(
     base: AdaptedModel, names: Sequence[ClassName], rows: LabelledImages, data: FeatureSet, pool: FeatureSet | None
 ) -> Findings:
-    model = learned(base, names, data)
+    model = base.holding(base.adapter)  # it becomes what `train --max_steps 0` would save
+    set_task(model, data.multi_label)
+    add_images(model, VIEW, names, data)
     left_out = left_out_scores(model, VIEW, data, max_rows=len(data))
     suspects = [one for one in rank_suspects(left_out) if not rows.is_confirmed(one.row)]
     # A new copy opens its group again.
     duplicates = [group for group in find_duplicates(model, data) if not all(map(rows.is_kept_duplicate, group))]
     picks = label_next(model, data, pool, max(len(data.classes), LEAST_TO_LABEL_NEXT)) if pool else []
     return Findings(rows, data, trust(model, left_out), suspects, duplicates, picks)
-
-
-def learned(base: AdaptedModel, names: Sequence[ClassName], data: FeatureSet) -> AdaptedModel:
-    """The adapter that `train --max_steps 0` would save."""
-    set_task(model := base.holding(base.adapter), data.multi_label)
-    add_images(model, VIEW, names, data)
-    return model
 
 
 def trust(model: AdaptedModel, left_out: LeftOutScores) -> dict[str, Any]:

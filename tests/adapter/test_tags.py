@@ -153,6 +153,8 @@ def test_a_shift_of_all_an_images_logits_is_fitted_away():
     features = 0.03 * torch.randn(400, 16, generator=generator) + torch.eye(16)[15]
     features[:, :8] += 0.05 * present
     features[:, 8] *= 5  # which every name shares
-    weights = fit_tag_weights(features, present, NameFeatures(names, names, 100.0, 0.0), POOLED, ())[0]
+    weights = fit_tag_weights(
+        features, present, NameFeatures(names, names, 100.0, 0.0), POOLED, (), torch.arange(len(present))
+    )[0]
     assert weights.name_level_weight == pytest.approx(-weights.name_weight, rel=0.1)
     assert weights.name_weight > 0.3

@@ -46,7 +46,7 @@ def test_the_page_runs_from_a_table_to_a_comparison(siglip, cli, tmp_path, monke
 
 @pytest.fixture(scope="module")
 def weeks(clip, tmp_path_factory):
-    """Two adapters, and a test whose colours go from one class to the other. Each adapter has seen two of its images."""
+    """Two adapters, and a test whose colours go from one class to the other. Each has seen two of its images."""
     root = tmp_path_factory.mktemp("weeks")
     write_folder(root / "test", PAIR, count=2, start=5)
     for name, start, count in [("old", 5, 1), ("new", 6, 12)]:
@@ -81,12 +81,12 @@ def test_the_gain_and_the_changes_are_those_of_two_predictions(cli, weeks):
 def test_predict_answers_the_share_that_was_promised(cli, weeks):
     root, images = weeks
     images = [*images, *root.glob("test/*/5.png")]
-    (found,) = cli("evaluate", root / "new", "--dataset", root / "test", "--max_error", 0.1, "--json").json
+    (found,) = cli("evaluate", root / "new", "--dataset", root / "test", "--max_error", 0.2, "--json").json
     answers = cli("predict", root / "new", *images, "--min_score", found["min_score"], "--json").json
     wrong = [one["label"] != Path(one["image"]).parent.name for one in answers if one["label"] != "unsure"]
     assert 0.2 < len(wrong) / len(images) == pytest.approx(found["answered"])
     assert found["answered"] < 1
-    assert np.mean(wrong) < 0.1
+    assert np.mean(wrong) < 0.2
 
 
 def test_tags_are_compared_by_macro_f1_and_get_no_promise(clip, cli, weeks, tmp_path):

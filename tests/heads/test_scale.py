@@ -44,7 +44,7 @@ def figures(width, scale, bias, length, text_cosine):
     pooled = pseudo_labels(Clusters(queries, torch.arange(len(queries)), model, 0.133), logits).probabilities
 
     present = F.one_hot(labels[is_drawn]).bool()
-    tag_weights, _ = fit_tag_weights(images[is_drawn], present, names, POOLED, ())
+    tag_weights, _ = fit_tag_weights(images[is_drawn], present, names, POOLED, (), torch.arange(len(present)))
     tags = TagStatistics.measure(lambda: [(F.normalize(images[is_drawn]), present)])
     tags = TagModel.of_parts([tags], [torch.arange(CLASSES)], CLASSES, POOLED, tag_weights)
     tagged = TrainedTagHead([""] * CLASSES, names, tags, range(CLASSES), 0.0)(queries) > 0

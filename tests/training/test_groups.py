@@ -144,6 +144,13 @@ def test_training_images_saved_again_are_no_test(clip, cli, tmp_path):
     assert "12 of the 18 images are training images or copies of them" in outcome.err
 
 
+def test_chance_likenesses_do_not_chain_items_together():
+    features = torch.randn(400, 16, generator=torch.Generator().manual_seed(0)) + 4
+    labels, rows = torch.zeros(400, dtype=int), torch.arange(400)
+    assert len(joined_groups(features, labels, rows).unique()) < 350
+    assert len(joined_groups(features, labels, rows // 10).unique()) > 30
+
+
 def test_a_class_of_look_alikes_has_no_originals_and_copies_join_items():
     torch.manual_seed(0)
     varied, sea = torch.randn(60, 200), torch.randn(200) + 0.05 * torch.randn(30, 200)
