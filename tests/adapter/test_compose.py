@@ -265,3 +265,20 @@ def test_training_one_view_of_a_product_leaves_the_others_statistics(clip, outfi
     with pytest.warns(UserWarning, match="'size' had are dropped"):
         bare = compose([fit(rows(), class_statistics=False, **options)])
     assert [part["statistics"] is None for part in bare.config.parts] == [False, False, True, True]
+
+
+def test_deep_parts_with_other_words_before_the_name_are_refused(clip):
+    usual = fit(rows(NAMES[:2]), model=clip.folder, max_steps=0)
+    other = fit(rows(NAMES[2:4]), model=clip.folder, max_steps=0, init_text="a map of")
+    with pytest.raises(ValueError, match="`init_text` or `prefix_text` differs"):
+        compose([usual, other])
+    saved_so = compose([usual]).with_parts([*compose([usual]).parts, *compose([other]).parts])
+    assert classifier_of(clip, compose([saved_so])).predict(IMAGES[:4]) == NAMES[:4]
+
+
+def test_a_products_pairs_keep_their_statistics_beside_another_name(clip):
+    views = [fit(rows(NAMES[n : n + 2]), model=clip.folder, max_steps=0, view=view) for n, view in ((0, "a"), (2, "b"))]
+    product = classifier_of(clip, compose(views))
+    alone, beside = (product.predict_proba(IMAGES, [*product.classes, *more]) for more in ([], ["something else"]))
+    torch.testing.assert_close(beside[:, :4] / beside[:, :4].sum(1, keepdim=True), alone)
+    assert (beside[:, 4] > 0).all()
