@@ -15,8 +15,8 @@ NEAR = 0.4
 LIMITS = (1e-4, 0.12)
 #: Duplicates are this many times closer than near copies.
 DUPLICATE_STRICTNESS = 2.5
-#: The strictness that still takes in a JPEG of ordinary quality. Its original is this much nearer than this neighbour.
-SAVED_AGAIN, NEARER, NEIGHBOUR = 1.6, 0.55, 5
+#: The distance from a copy to its original is at most this share of that to this neighbour.
+NEARER, NEIGHBOUR = 0.55, 5
 
 
 def joined_groups(features: Tensor, labels: Tensor, known: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def have_copies(features: Tensor, among: Tensor, labels: Tensor, or_near_copies:
     nearest = torch.cat([some.topk(count, largest=False).values for some in distances])
     if or_near_copies:
         return nearest[:, 0] < _limit(among, labels, 1)
-    return nearest[:, 0] < (NEARER * nearest[:, -1]).clamp(max=_limit(among, labels, SAVED_AGAIN))
+    return nearest[:, 0] < (NEARER * nearest[:, -1]).clamp(max=_limit(among, labels, DUPLICATE_STRICTNESS))
 
 
 def _limit(features: Tensor, labels: Tensor, strictness: float | Tensor) -> Tensor:
