@@ -1,9 +1,12 @@
 """Peak memory, time and file size as the work grows. Each case runs in a new process, on random weights.
 
 python benchmarks/scale.py [--only classes ...] [--size L] [--device cuda]
+
+`--only rate --rows N` alone runs real weights: it compares the rows of a parquet file with the same images as files.
 """
 
 import argparse
+import contextlib
 import io
 import multiprocessing
 import os
@@ -16,6 +19,8 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import transformers as tf
 from peft import get_peft_model
@@ -27,6 +32,7 @@ from peft_empl.adapter.changing.pooling import set_pool
 from peft_empl.backbones.engines import bfloat16_pays
 from peft_empl.backbones.loading import DEFAULT_MODEL, load_processor
 from peft_empl.classifier.classifier import model_and_encoder
+from peft_empl.cli import main
 from peft_empl.data.features import FeatureSet
 from peft_empl.data.images import content_key
 from peft_empl.prompts.unseen import bundled_nouns
@@ -94,6 +100,59 @@ def stream(count, folder):
     return ""
 
 
+def photo(number, side):
+    pixels = np.random.default_rng(number).integers(255, size=(8, 8, 3), dtype=np.uint8)
+    Image.fromarray(pixels).resize((side, side)).save(buffer := io.BytesIO(), "JPEG")
+    return buffer.getvalue()
+
+
+def write_rows(file, count, side):
+    """A thousand at a time, so that this does not set the peak of memory."""
+    schema = datasets.Features({"id": datasets.Value("int64"), "image": datasets.Image()}).arrow_schema
+    with pq.ParquetWriter(file, schema) as writer:
+        for start in range(0, count, 1000):
+            numbers = range(start, min(start + 1000, count))
+            writer.write_table(
+                pa.Table.from_pylist([{"id": n, "image": {"bytes": photo(n, side)}} for n in numbers], schema)
+            )
+    return file
+
+
+def seconds_to_predict(model, output, *words):
+    start = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        if main(list(map(str, ["predict", model, *words, "--classes", "cat", "dog", "--output", output]))):
+            raise RuntimeError("`predict` failed.")
+    return time.perf_counter() - start
+
+
+def predict_rows(count, folder):
+    """The target: from 10,000 rows to 100,000, memory grows under 10% and the time for a row not at all."""
+    classifier = tiny_classifier()
+    classifier.model.unload().save_pretrained(folder / "model")
+    classifier.processor.save_pretrained(folder / "model")
+    rows = write_rows(folder / "rows.parquet", count, 64)
+    seconds = seconds_to_predict(folder / "model", folder / "answers.parquet", "--dataset", rows)
+    return f"{seconds:.0f} s, {1000 * seconds / count:.2f} ms a row"
+
+
+def rate(model, device, count, folder):
+    """The target: 0.9. The first, short run pays for what is done only once."""
+    (folder / "files").mkdir()
+    for number in range(count):
+        (folder / f"files/{number}.jpg").write_bytes(photo(number, 512))
+    sources = {
+        "first": ["--dataset", write_rows(folder / "first.parquet", 8, 512)],
+        "rows": ["--dataset", write_rows(folder / "rows.parquet", count, 512)],
+        "files": [folder / "files"],
+    }
+    _, rows, files = (
+        count / seconds_to_predict(model, folder / f"{name}.csv", *words, "--device", device)
+        for name, words in sources.items()
+    )
+    return f"{rows:.2f} rows and {files:.2f} files a second: {rows / files:.2f}"
+
+
 def train_from_cache(count, classes, folder):
     classifier = tiny_classifier()
     features = datasets.Features(
@@ -155,7 +214,7 @@ def measured(work, inputs):
     return result, on_device or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def cases(size, device):
+def cases(size, device, rows=512):
     def step(title, family, classes, **settings):
         return f"{family}, {title}", one_step, (family, size, device, classes, settings)
 
@@ -174,6 +233,8 @@ def cases(size, device):
         ],
         "chain": [step(f"10 classes, a chain of {steps} steps", "SigLIP", 10, chain_steps=steps) for steps in (2, 25)],
         "images": [(f"encode and predict {count:,} images", stream, (count,)) for count in (1000, 10_000)],
+        "rows": [(f"predict {count:,} rows of a parquet file", predict_rows, (count,)) for count in (10_000, 100_000)],
+        "rate": [(f"SigLIP, {rows:,} rows against files", rate, (DEFAULT_MODEL, device, rows))],
         "files": [
             (f"train {count:,} classes, 16 shots", train_from_cache, (16 * count, count)) for count in (10, 1000)
         ],
@@ -187,10 +248,11 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=cases("B", "cpu"), default=list(cases("B", "cpu")))
     parser.add_argument("--size", choices=["B", "L"], default="B")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rows", type=int, default=512, help="for `rate`")
     args = parser.parse_args()
     print("| work | peak memory | |\n| --- | --- | --- |")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
         for name in args.only:
-            for title, work, inputs in cases(args.size, args.device)[name]:
+            for title, work, inputs in cases(args.size, args.device, args.rows)[name]:
                 result, peak = processes.submit(measured, work, inputs).result()
                 print(f"| {title} | {peak / 1e9:.2f} GB | {result} |", flush=True)

@@ -1,12 +1,18 @@
 """Single files that the user names: a table of answers, a review page, a plot."""
 
+import codecs
 import csv
-import io
+import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
-from .writing import AnyPath, check_writable, checksum, locked, real_path, remove_drafts, replacing
+import xxhash
+
+from .writing import AnyPath, check_writable, locked, real_path, remove_drafts, replacing
 
 
 class Output:
@@ -25,30 +31,41 @@ class Output:
         check_writable(self.path.parent)
         if self.path.exists() and not self.path.is_file():
             raise FileExistsError(f"{self.name!r} is not a file; use another name.")
-        if self.overwrite or not self.path.exists() or not (content := self.path.read_bytes()):
+        if self.overwrite or not self.path.exists() or not self.path.stat().st_size:
             return
-        if not self._checksum_file.exists() or self._checksum_file.read_bytes() != checksum(content).encode():
+        if not self._checksum_file.exists() or self._checksum_file.read_bytes() != self._checksum():
             raise FileExistsError(f"{self.name!r} is not as we wrote it, so it stays; use another name or --overwrite.")
 
     def write(self, content: bytes) -> None:
+        with self.writing() as file:
+            file.write(content)
+
+    @contextmanager
+    def writing(self) -> Iterator[BinaryIO]:
         with locked(self.path):
             self.check()
-            for path, written in {self.path: content, self._checksum_file: checksum(content).encode()}.items():
-                remove_drafts(path)
-                with replacing(path) as file:
-                    file.write(written)
+            remove_drafts(self.path)
+            remove_drafts(self._checksum_file)
+            with replacing(self.path) as file:
+                yield file
+            with replacing(self._checksum_file) as file:
+                file.write(self._checksum())
+
+    def _checksum(self) -> bytes:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest().encode()  # type: ignore[arg-type]
 
 
 class TableOutput(Output):
+    formats = "CSV"
+
     def __init__(self, name: AnyPath, overwrite: bool = False) -> None:
-        if Path(name).suffix.lower() != ".csv":
-            raise ValueError(f"`output` is written as CSV, so {os.fspath(name)!r} must end in .csv.")
+        self.suffix = Path(name).suffix.lower()
+        if self.suffix[1:] not in self.formats.lower().split(" or "):
+            raise ValueError(f"`output` is written as {self.formats}, and {os.fspath(name)!r} has another ending.")
         super().__init__(name, overwrite)
-        self._text = io.StringIO()
 
-    def add(self, row: Iterable[str]) -> None:
-        csv.writer(self._text).writerow(row)
-
-    def save(self) -> None:
-        # The byte order mark tells a spreadsheet that this is UTF-8.
-        self.write(self._text.getvalue().encode("utf-8-sig", "backslashreplace"))
+    def write_csv(self, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+        with self.writing() as file:
+            # The byte order mark tells a spreadsheet that this is UTF-8.
+            csv.writer(codecs.getwriter("utf-8-sig")(file, "backslashreplace")).writerows(chain([header], rows))

@@ -1,7 +1,8 @@
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import tee
 from typing import Any
 
 import torch
@@ -17,16 +18,16 @@ from ..backbones import backbone_of
 from ..backbones.engines import Engine, choose_engine
 from ..backbones.identity import revision_stamp
 from ..backbones.loading import load_base_model
-from ..data.features import ImageEncoder
-from ..data.images import is_one_image
+from ..data.features import ImageEncoder, sources_of
+from ..data.images import UnreadableImageError, is_dataset, is_one_image, path_of
 from ..data.pile import list_pile
 from ..heads.filter import answering
 from ..numerics import unit
 from ..tuner.live import attach
-from .answers import Answerer, check_top_k
+from .answers import Answer, Answerer, check_top_k
 from .search import Match, search_pile
 
-#: A path, a folder, a PIL image, a file's bytes, an open file, an array or tensor of pixels, or any iterable of those.
+#: A path, a folder, a PIL image, a file's bytes, an open file, pixels, a dataset, or any iterable.
 Images = Any
 Dtype = str | torch.dtype | None
 
@@ -131,7 +132,8 @@ class PromptClassifier:
         One class alone is a filter, whose answer is that class or None.
 
         Args:
-            images: A path, a folder, a PIL image, a file's bytes, an open file, pixels, or any iterable of those.
+            images: A path, a folder, a PIL image, a file's bytes, an open file, pixels, or any iterable of those. Or
+                a dataset, in which a row that cannot be read gets None and a warning.
             classes: Any names to choose among, or a mapping from each label to the text or texts that the model
                 reads for it. None: the adapter's own.
             prompt_only: Ignore the class statistics.
@@ -141,8 +143,35 @@ class PromptClassifier:
         """
         model = self._adapted
         answerer = Answerer(model, classes, Scoring(prompt_only, samples, view), allow_none, top_k=1)
-        batches = map(answerer, self._encoder.encode(images))
-        answers = [answer[model.adapter.task.answer_key] for batch in batches for answer in batch]
+        answers = self._answers(answerer, images, is_strict=not is_dataset(images))
+        labels = [answer.get(model.adapter.task.answer_key) for answer in answers]
+        return labels[0] if is_one_image(images) else labels
+
+    def classify(
+        self,
+        images: Images,
+        classes: Classes | None = None,
+        top_k: int | None = 1,
+        min_score: float | None = None,
+        allow_none: bool = False,
+        **options: Any,
+    ) -> Any:
+        """For one image `{"image": ..., "label": ..., "scores": ..., "novelty": ...}`, and for many a list of those.
+
+        `novelty` is above 0 for an image that is unlike all the trained classes; None: the adapter cannot tell.
+        Among many, an image that cannot be read gets a warning, no label, and the key `error`.
+
+        Args:
+            images: As for `predict`.
+            classes: As for `predict`.
+            top_k: How many classes `scores` lists. None: all.
+            min_score: Below this probability the label is "unsure".
+            allow_none: As for `predict`.
+            options: `prompt_only`, `samples` and `view`, as for `predict`.
+        """
+        answerer = Answerer(self._adapted, classes, Scoring(**options), allow_none, top_k, min_score)
+        answerer.check_names(is_written=False)
+        answers = list(self._answers(answerer, images, is_strict=is_one_image(images)))
         return answers[0] if is_one_image(images) else answers
 
     def predict_proba(
@@ -268,6 +297,16 @@ class PromptClassifier:
 
     def _snapshot(self) -> Adapter:
         return replace(self._adapted.snapshot(), results=self._results)
+
+    def _answers(self, answerer: Answerer, images: Images, is_strict: bool) -> Iterator[Answer]:
+        sources = sources_of(images)
+        sources, named = (sources, sources) if isinstance(sources, list) else tee(sources)
+        for row, (answer, source) in enumerate(zip(answerer.each(self._encoder, sources), named, strict=True)):
+            if "error" in answer and is_strict:
+                raise UnreadableImageError(answer["error"])
+            if "error" in answer:
+                warnings.warn(f"No answer for row {row}. {answer['error']}", stacklevel=3)
+            yield {"image": path_of(source), **answer}
 
     def _probabilities(self, images: Images, classes: Classes | None, scoring: Scoring) -> tuple[list[str], Tensor]:
         model = self._adapted

@@ -3,12 +3,13 @@
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import pyarrow as pa
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from tqdm.auto import tqdm
@@ -17,9 +18,8 @@ from ..adapter.model import AdaptedModel, Classes, Scoring
 from ..adapter.opening import adapter_unless_base_model, open_model
 from ..backbones.encoder import NoTextTowerError
 from ..backbones.loading import pick_device
-from ..data.answers import NONE_OF_THESE, UNSURE
 from ..data.features import ImageEncoder
-from ..data.images import UnreadableImageError, images_in
+from ..data.images import images_in
 from ..writing import AnyPath
 from .answers import Answer, Answerer
 from .classifier import PromptClassifier, model_and_encoder
@@ -29,28 +29,28 @@ SECONDS_BEFORE_PROGRESS = 3
 #: For each process. They wait for each other after so many, which keeps the answers in order as they come.
 FILES_A_ROUND = 256
 
-#: A file's answer, or the reason why it cannot be read.
-Outcome = Answer | UnreadableImageError
+Item = TypeVar("Item")
 
 
 class Processes:
-    def __init__(self, device: str | None) -> None:
+    """Those of a launcher such as `torchrun`, or else this one alone."""
+
+    index, count = 0, 1
+
+    def join(self, device: str | None) -> "Processes":
         """Each process takes a GPU of its own, so this comes before the model is loaded."""
-        self.state = PartialState(cpu=pick_device(device).type == "cpu")
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
+            state = PartialState(cpu=pick_device(device).type == "cpu")
+            self.index, self.count = state.process_index, state.num_processes
+        return self
 
-    @property
-    def is_first(self) -> bool:
-        return self.state.is_main_process
+    def of_first(self, item: Item) -> Item:
+        return next(self.gathered(iter([] if self.index else [item])))
 
-    def share_out(self, work: Callable[[Sequence[str]], Iterable[Outcome]], files: Sequence[str]) -> Iterator[Outcome]:
-        """What `work(files)` would give, on every process."""
-        count, index = self.state.num_processes, self.state.process_index
-        # The first process's list counts: another may have listed a folder that was already being sorted into.
-        files = gather_object([files if self.is_first else None])[0]
-        for start in range(0, len(files), count * FILES_A_ROUND):
-            some = files[start : start + count * FILES_A_ROUND]
-            own = some[len(some) * index // count : len(some) * (index + 1) // count]
-            yield from chain.from_iterable(gather_object([list(work(own))]))
+    def gathered(self, own: Iterator[Item]) -> Iterator[Item]:
+        """One item of each process in turn, until none has any left."""
+        while items := (gather_object if self.count > 1 else list)(list(islice(own, 1))):
+            yield from items
 
 
 def sort_images(
@@ -76,7 +76,7 @@ def sort_images(
         classifier: What answers.
         images: A file or a folder, or a list of them.
         sort_into: A folder in which each image is copied into a folder for its answer.
-        output: A CSV file for the answers.
+        output: A CSV or parquet file for the answers.
         classes: As for `PromptClassifier.predict`.
         top_k: How many classes to list for each image. None: all, and one in the table.
         min_score: Below this probability the answer is "unsure".
@@ -91,12 +91,13 @@ def sort_images(
     answerer = Answerer(model, classes, Scoring(prompt_only, samples, view), allow_none, top_k, min_score)
     paths = [images] if isinstance(images, str | os.PathLike) else images
     files = expand([os.path.expanduser(path) for path in paths])
+    answerer.check_names(bool(table or sort_into))
     answers = []
-    for answer in predict_files(answerer, encoder, files, table, sort_into):
-        if isinstance(answer, dict):
-            answers.append(answer)
+    for answer in predict_files(answerer, encoder, files, table, sort_into, Processes()):
+        if "error" in answer:
+            warnings.warn(answer["error"], stacklevel=2)
         else:
-            warnings.warn(str(answer), stacklevel=2)
+            answers.append(answer)
     return answers
 
 
@@ -128,41 +129,37 @@ def predict_files(
     files: Sequence[str],
     table: AnswerTable | None,
     sort_into: AnyPath | None,
-    processes: Processes | None = None,
-) -> Iterator[Outcome]:
+    team: Processes,
+) -> Iterator[Answer]:
     """The folders fill on the way, and the table is written at the end.
 
     Of several processes, the first alone gets the answers and keeps them.
     """
-    names = answerer.head.names if answerer.head else []
-    special = [UNSURE] if answerer.min_score else []
-    if (answerer.allow_none or (answerer.head and answerer.head.answers_none)) and (table or sort_into):
-        special.append(NONE_OF_THESE)
-    if clash := [name for name in names if name in special]:
-        raise ValueError(f"A class is named {clash[0]!r}, which is also the answer for a doubtful image; rename it.")
-
-    def answer_each(some: Sequence[str]) -> Iterator[Outcome]:
-        for batch in encoder.batches(some):
-            yield from batch.errors.values()
-            if batch.rows:
-                found = answerer(batch.features)
-                yield from ({"image": some[row], **answer} for row, answer in zip(batch.rows, found, strict=True))
-
-    if processes and not processes.is_first:
-        deque(processes.share_out(answer_each, files), maxlen=0)
+    levels = [head.names for head in answerer.views.values()] or [answerer.names]
+    folders = None if sort_into is None or team.index else Folders(sort_into, levels)
+    # The first process's list counts: another may have listed a folder that was already being sorted into.
+    files = team.of_first(folders.without_copies(files) if folders else files)
+    found = answerer.each(encoder, files)
+    if team.count > 1:
+        size = min(FILES_A_ROUND, len(files) // team.count + 1)
+        starts = range(team.index * size, len(files), team.count * size)
+        own = (list(answerer.each(encoder, files[start : start + size])) for start in starts)
+        found = chain.from_iterable(team.gathered(own))
+    if team.index:
+        deque(found, maxlen=0)
         return
-    levels = [head.names for head in answerer.views.values()] or [names]
-    folders = None if sort_into is None else Folders(sort_into, levels)
-    files = folders.without_copies(files) if folders else files
-    answers = processes.share_out(answer_each, files) if processes else answer_each(files)
+    kept = []
+    answers = ({"image": file, **answer} for file, answer in zip(files, found, strict=True))
     with folders.filling() if folders else nullcontext():
         for answer in tqdm(answers, "Predicting", len(files), leave=False, unit="image", delay=SECONDS_BEFORE_PROGRESS):
-            if table and isinstance(answer, dict):
-                table.add_answer(answer, answerer.top_k or 1)
-            if folders and isinstance(answer, dict):
+            if table and "error" not in answer:
+                kept.append(answer)
+            if folders and "error" not in answer:
                 folders.add(answer)
             yield answer
-    if table and table.has_answers:
-        table.save()
+    if table and kept:
+        given = pa.table({"image": [answer["image"].encode(errors="backslashreplace").decode() for answer in kept]})
+        table.lay_out(kept[0], answerer.top_k)
+        table.save([(given, kept)], given.schema)
     elif table:
         warnings.warn(f"There are no answers, so {table.name!r} is not written.", stacklevel=2)

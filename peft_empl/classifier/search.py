@@ -68,10 +68,8 @@ def _examples(encoder: ImageEncoder, like: object, unlike: object) -> tuple[Tens
 
 def keep_matches(matches: Sequence[Match], table: TableOutput | None, folder: Folders | None) -> None:
     if table:
-        table.add(["image", "score"])
-        for match in matches:
-            table.add([as_cell(match["image"]), f"{match['score']:.4f}"])
-        table.save()
+        rows = ([as_cell(match["image"]), f"{match['score']:.4f}"] for match in matches)
+        table.write_csv(["image", "score"], rows)
     if folder:
         with folder.filling():
             for match in matches:

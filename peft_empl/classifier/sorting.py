@@ -1,14 +1,19 @@
 """Where answers go: a table for a spreadsheet, and a folder for each class."""
 
 import itertools
+import json
 import os
 import re
 import shutil
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ..cache import digest
 from ..data.answers import NONE_OF_THESE, UNSURE, escaped, joined_tags
@@ -18,6 +23,7 @@ from ..writing import DRAFT, AnyPath, check_writable, drafting, locked, real_pat
 from .answers import Answer
 
 MAX_NAME_BYTES = 120
+ARROW_TYPES = {str: pa.string(), float: pa.float64(), list: pa.list_(pa.string())}
 
 
 def labels_of(answer: Answer) -> list[str]:
@@ -32,28 +38,59 @@ def ranked(answer: Answer) -> list[tuple[str, float]]:
 
 
 class AnswerTable(TableOutput):
-    """The columns `image`, `label`, `score`, `label_2`, `score_2` and so on. Multi-label answers end with `labels`,
+    """The given columns, then `label`, `score`, `label_2`, `score_2` and so on. Multi-label answers end with `labels`,
     and a product's with each view and its score."""
 
-    has_answers = False
+    formats = "CSV or parquet"
 
-    def add_answer(self, answer: Answer, top_k: int) -> None:
-        cells = {"image": as_cell(answer["image"])}
-        for rank, (label, score) in enumerate(ranked(answer)[:top_k], 1):
+    def lay_out(self, example: Answer, top_k: int | None) -> None:
+        self.top_k = top_k or 1
+        self.schema = pa.schema({name: ARROW_TYPES[type(cell)] for name, cell in self._cells(example).items()})
+
+    def save(self, pieces: Iterable[tuple[pa.Table, Iterable[Answer]]], given: pa.Schema) -> None:
+        """From some rows at a time, with their answers."""
+        schema = pa.schema([*given, *self.schema], given.metadata)
+        tables = (pa.table(rows.columns + self._columns(answers), schema=schema) for rows, answers in pieces)
+        if self.suffix == ".csv":
+            lines = (list(row.values()) for table in tables for row in table.to_pylist())
+            texts = ([*map(_text, line[: len(given)]), *map(_answer_text, line[len(given) :])] for line in lines)
+            return self.write_csv(map(as_cell, schema.names), texts)
+        with self.writing() as file, pq.ParquetWriter(file, schema) as writer:
+            for table in tables:
+                writer.write_table(table)
+
+    def _columns(self, answers: Iterable[Answer]) -> list[pa.ChunkedArray]:
+        rows = [{} if "error" in answer else self._cells(answer) for answer in answers]
+        return pa.Table.from_pylist(rows, self.schema).columns
+
+    def _cells(self, answer: Answer) -> dict[str, Any]:
+        cells: dict[str, Any] = {}
+        for rank, (label, score) in enumerate(ranked(answer)[: self.top_k], 1):
             ending = f"_{rank}" if rank > 1 else ""
-            cells |= {f"label{ending}": as_cell(label), f"score{ending}": f"{score:.4f}"}
-        cells["label"] = as_cell(answer["label"] or NONE_OF_THESE)
+            cells |= {f"label{ending}": label, f"score{ending}": score}
+        cells["label"] = answer["label"] or NONE_OF_THESE
         if "labels" in answer:
-            cells["labels"] = as_cell(joined_tags(answer["labels"]))
+            cells["labels"] = answer["labels"]
+        if self.suffix == ".parquet" and answer["novelty"] is not None:
+            cells["novelty"] = answer["novelty"]
         for column, of_view in answer.get("views", {}).items():
-            while {column.casefold(), f"{column}_score".casefold()} & {"labels", *map(str.casefold, cells)}:
+            while {column.casefold(), f"{column}_score".casefold()} & {"image", "labels", *map(str.casefold, cells)}:
                 column = f"view_{column}"
-            cells[column] = as_cell(of_view["label"] or NONE_OF_THESE)
-            cells[f"{column}_score"] = f"{max(of_view['scores'].values()):.4f}"
-        if not self.has_answers:
-            self.add(map(as_cell, cells))
-            self.has_answers = True
-        self.add(cells.values())
+            cells[column] = of_view["label"] or NONE_OF_THESE
+            cells[f"{column}_score"] = max(of_view["scores"].values())
+        return cells
+
+
+def _answer_text(cell: str | float | list[str] | None) -> str:
+    return f"{cell:.4f}" if isinstance(cell, float) else _text(joined_tags(cell) if isinstance(cell, list) else cell)
+
+
+def _text(cell: object) -> str:
+    """An image goes by its path, if it has one."""
+    cell = cell.get("path") if isinstance(cell, dict) and "bytes" in cell else cell
+    if isinstance(cell, dict | list):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return "" if cell is None or isinstance(cell, bytes) else as_cell(cell) if isinstance(cell, str) else str(cell)
 
 
 class Folders:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import chain, compress, islice
+from itertools import compress, islice
 from operator import length_hint
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -106,6 +106,11 @@ def _are_paths(images: object) -> bool:
     return all(isinstance(image, str | os.PathLike) for image in many)
 
 
+def sources_of(images: object) -> Iterable[ImageSource]:
+    """Paths are listed first, so that the length of the run is known."""
+    return list(each_image(images)) if _are_paths(images) else each_image(images)
+
+
 @cache  # once is enough
 def _advise_int8() -> None:
     warnings.warn(
@@ -153,19 +158,15 @@ class ImageEncoder:
 
     def encode(self, images: object) -> Iterator[Tensor]:
         """Batch after batch of features, of anything that `each_image` takes."""
-        sources = each_image(images)
-        # Paths are listed first, so that the length of the run is known.
-        for batch in self.batches(list(sources) if _are_paths(images) else sources):
+        for batch in self.batches(sources_of(images)):
             for error in batch.errors.values():
                 raise error
             yield batch.features
 
     def batches(self, images: Iterable[ImageSource], cache_all: bool = False) -> Iterator[Batch]:
-        """An image that cannot be read costs only its own row. Files go through the cache if they are many."""
+        """An image that cannot be read costs only its own row. A long list of files is cached, and a stream is not."""
         count = length_hint(images)
-        remaining = iter(images)
-        first = list(islice(remaining, MANY_FILES))
-        cache = self.cache() if cache_all or (len(first) == MANY_FILES and _are_paths(first)) else None
+        cache = self.cache() if cache_all or (count >= MANY_FILES and _are_paths(images)) else None
         with_more_pages = []
 
         def load(image: ImageSource) -> tuple[Header, Tensor] | UnreadableImageError:
@@ -181,7 +182,7 @@ class ImageEncoder:
             return header, tensor
 
         seconds = deque([0.0], maxlen=2)  # the first batch through the tower may include its conversion
-        for number, batch in enumerate(self.batches_of(load, chain(first, remaining))):
+        for number, batch in enumerate(self.batches_of(load, images)):
             results = dict(enumerate(batch, number * self.batch_size))
             loaded = {row: result for row, result in results.items() if isinstance(result, tuple)}
             errors = {row: result for row, result in results.items() if not isinstance(result, tuple)}

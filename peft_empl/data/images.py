@@ -62,6 +62,10 @@ def all_causes(images: Sequence[ImageSource], errors: Mapping[int, UnreadableIma
     return " ".join(f"Cannot read {', '.join(names)}: {cause}." for cause, names in by_cause.items())
 
 
+def is_dataset(images: object) -> bool:
+    return hasattr(images, "column_names")  # `datasets` is slow to import
+
+
 def is_one_image(images: object) -> bool:
     if isinstance(images, str | os.PathLike):
         return not os.path.isdir(os.path.expanduser(images))
@@ -71,8 +75,12 @@ def is_one_image(images: object) -> bool:
 
 
 def each_image(images: Any) -> Iterator[ImageSource]:
-    """One image, a folder, a batch of pixels or any iterable of those, as sources that a worker thread can read."""
-    if is_one_image(images):
+    """One image, a folder, a dataset, pixels or any iterable of those, as sources that a worker thread can read."""
+    if is_dataset(images):
+        from .streams import Stream
+
+        yield from (image for *_, some in Stream(images).chunks() for image in some)
+    elif is_one_image(images):
         yield _as_source(images)
     elif isinstance(images, str | os.PathLike):
         yield from images_in(Path(images).expanduser())
@@ -96,11 +104,11 @@ def content_key(source: ImageSource) -> str:
     if isinstance(source, Image.Image):
         image = open_image(source)
         return digest([str(image.size), image.tobytes()])
-    return digest([_read(source)])
+    return digest([bytes_of(source)])
 
 
 def header_of(source: ImageSource) -> Header:
-    content = b"" if isinstance(source, Image.Image) else _read(source)
+    content = b"" if isinstance(source, Image.Image) else bytes_of(source)
     key = digest([content]) if content else content_key(source)
     if content and not content.startswith(b"\xff\xd8"):  # a JPEG has neither transparency nor pages
         with suppress(*DECODING_ERRORS), Image.open(io.BytesIO(content)) as image:
@@ -112,7 +120,7 @@ def header_of(source: ImageSource) -> Header:
 
 def open_image(source: ImageSource, enough: int | None = None) -> Image.Image:
     """The image as a viewer would show it. A large JPEG file is decoded smaller, down to sides of `enough` pixels."""
-    content = b"" if isinstance(source, Image.Image) else _read(source)
+    content = b"" if isinstance(source, Image.Image) else bytes_of(source)
     try:
         image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(content))
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
@@ -164,7 +172,7 @@ def _from_pixels(pixels: np.ndarray, prefer_channels_first: bool) -> Image.Image
     return Image.fromarray(pixels if pixels.dtype == np.uint8 else to_8_bits(pixels, white))
 
 
-def _read(source: ImageSource | None) -> bytes:
+def bytes_of(source: ImageSource | None) -> bytes:
     if isinstance(source, bytes):
         return source
     if source is None:
@@ -173,6 +181,8 @@ def _read(source: ImageSource | None) -> bytes:
         raise TypeError(f"A dataset's image must be a PIL image, a path or bytes, not {type(source).__name__}.")
     if isinstance(source, dict) and source.get("bytes") is not None:
         return source["bytes"]
+    if isinstance(source, dict) and not source.get("path"):
+        raise UnreadableImageError.of(source, "it has neither bytes nor a path")
     try:
         if not isinstance(source, dict):
             return Path(from_stored(os.fspath(source))).expanduser().read_bytes()

@@ -13,7 +13,6 @@ from ..messages import counted
 from .columns import MissingDataError, ReadOptions, image_column_of, undecoded
 from .decisions import read_decisions, without_dropped
 from .features import FeatureSet, ImageEncoder
-from .files import Folder
 from .images import ImageSource, UnreadableImageError, all_causes, each_image
 from .labelled import LabelledImages
 from .splits import Rows, as_dataset, load_splits, training_split
@@ -42,11 +41,7 @@ def read_pool(source: object) -> Sequence[ImageSource]:
 
 def read_any_images(source: str, options: ReadOptions) -> Sequence[ImageSource]:
     """The training images of a dataset, or those of a folder that holds only images."""
-    if (path := Path(source).expanduser()).is_dir():
-        folder = Folder.scan(path)
-        if not folder.subfolders and folder.files == folder.images:
-            return list(each_image(path))
-    return images_of(training_split(load_splits(source, options)), options)
+    return images_of(training_split(load_splits(source, options, unlabelled=True)), options)
 
 
 def encode_pool(

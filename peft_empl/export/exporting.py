@@ -9,9 +9,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from huggingface_hub import CommitInfo, ModelCardData
+from PIL import Image
 from torch import Tensor, nn
 
 from ..adapter.model import AdaptedModel
@@ -23,7 +23,7 @@ from ..backbones.graphs import write_onnx
 from ..backbones.int8 import quantised
 from ..backbones.tower import ImageTower
 from ..data.features import ImageEncoder
-from ..data.images import ImageSource, open_image, path_of
+from ..data.images import ImageSource, bytes_of
 from ..heads.filter import answering
 from ..heads.head import Head, ProductHead
 from ..messages import counted
@@ -63,7 +63,7 @@ class Export:
             import_extra(module, "export")
         if model.adapter.settings.prediction_samples:
             raise ValueError("Sampled prediction (`prediction_samples`) runs the text tower, so it cannot be exported.")
-        if allow_none and model.adapter.multi_label:
+        if allow_none and model.adapter.task.answer_key == "labels":
             raise ValueError("A multi-label adapter can already give no label, so `--allow_none` has no use.")
         self.adapter, self.encoder = model.adapter, encoder
         self.head = answering(model.head_for(classes))
@@ -114,7 +114,8 @@ class Export:
         """It takes the very code that turns our images upright, so that it cannot drift from it."""
         source = files(__package__).joinpath("script.py").read_text(encoding="utf-8")
         pixels = files("peft_empl.data").joinpath("pixels.py").read_text(encoding="utf-8").partition("\n\n")[2]
-        settings = {"MULTI_LABEL": self.adapter.multi_label, "INT8": self.is_int8, "HAS_VIEWS": bool(self.views)}
+        gives_tags = self.adapter.task.answer_key == "labels"
+        settings = {"MULTI_LABEL": gives_tags, "INT8": self.is_int8, "HAS_VIEWS": bool(self.views)}
         for name, value in settings.items():
             source = source.replace(f"{name} = False", f"{name} = {value}")
         return source.replace("from ..data.pixels import as_displayed, has_more_pages\n", pixels + "\n")
@@ -141,14 +142,9 @@ class Export:
     def _compare(self, folder: Path, images: Sequence[ImageSource]) -> str:
         """How often the exported script gives the float model's answer."""
         script = runpy.run_path(str(folder / SCRIPT_FILE))
-        config = json.loads(self._files[PROCESSOR_FILE])
-        script["register_heif"]()
-        run = script["load"](folder / MODEL_FILE, True)
-        answers = []
-        paths = [_as_file(image, folder / f"image-{number}") for number, image in enumerate(images)]
-        for batch in script["read_batches"](paths, config):
-            outputs = run(np.stack([reading.result() for _, reading in batch]))
-            answers += [set(script["chosen"](*row)) for row in zip(*outputs, strict=True)]
+        served = script["EndpointHandler"]()
+        contents = (image if isinstance(image, Image.Image) else bytes_of(image) for image in images)
+        answers = [set(script["chosen"](*served.outputs(content))) for content in contents]
 
         features = self.encoder.encode_cached(images).features.to(self.encoder.backbone.device)
         exact = [one.cpu().numpy() for one in _outputs(self.head, features, self.allow_none)]
@@ -161,18 +157,6 @@ class Export:
 def _outputs(head: Head | ProductHead, features: Tensor, allow_none: bool) -> tuple[Tensor, ...]:
     logits = head(features)
     return head.probabilities(logits), *([head.fits_none(features, logits)] if allow_none else [])
-
-
-def _as_file(image: ImageSource, spare: Path) -> str:
-    """Its own file, or else `spare`, to which it is written."""
-    content = image.get("bytes") if isinstance(image, dict) else image
-    if isinstance(content, bytes):
-        spare.write_bytes(content)
-    elif (path := path_of(image)) and Path(path).is_file():
-        return path
-    else:
-        open_image(image).save(spare, "PNG")
-    return str(spare)
 
 
 def _calibration_and_others(images: Sequence[ImageSource]) -> tuple[list[ImageSource], list[ImageSource]]:

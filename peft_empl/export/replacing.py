@@ -15,6 +15,12 @@ from ..writing import check_writable, checksum
 MODEL_FILE, WEIGHTS_FILE, LABELS_FILE, VIEWS_FILE = "model.onnx", "model.onnx.data", "labels.json", "views.json"
 PROCESSOR_FILE, SCRIPT_FILE = "preprocessor_config.json", "predict.py"
 GRAPH_FILES, JSON_FILES = (MODEL_FILE, WEIGHTS_FILE), (LABELS_FILE, VIEWS_FILE, PROCESSOR_FILE)
+#: For an Inference Endpoint. A user's own version of either stays.
+ENDPOINT_FILES = {
+    "handler.py": b"import runpy\nfrom pathlib import Path\n\n"
+    b'EndpointHandler = runpy.run_path(str(Path(__file__).with_name("predict.py")))["EndpointHandler"]\n',
+    "requirements.txt": b"numpy\nonnxruntime\npillow\n",
+}
 
 _RECORD = re.compile(r"^(?:#|<!--) As exported: (\{.*\}).*\n?", re.MULTILINE)
 
@@ -36,6 +42,8 @@ def earlier_files(read: Read) -> list[str]:
 def over_earlier(files: dict[str, bytes], card: str, read: Read, place: str, has_history: bool) -> dict[str, bytes]:
     """The new files as they go into this place. Where it `has_history`, the large ones are not fetched to compare."""
     earlier = _record(read)
+    free = [name for name in ENDPOINT_FILES if (own := read(name)) is None or _sum(name, own) == earlier.get(name)]
+    files = files | {name: ENDPOINT_FILES[name] for name in free}
     sums = {name: _sum(name, content) for name, content in files.items()}
     # Where our own version is the same as before, the user's edits to it still fit.
     kept = {name: read(name) or files[name] for name in JSON_FILES if name in files and sums[name] == earlier.get(name)}

@@ -5,6 +5,7 @@ A product of views adds a column for each view, such as `colour=white`.
 Written by `peft-empl export`. It needs NumPy, Pillow, and onnxruntime or openvino; for HEIC files, pillow-heif too.
 """
 
+import base64
 import io
 import json
 import os
@@ -52,6 +53,10 @@ def own_file(name: str) -> Path:
     return waiting if (waiting := HERE / PENDING / name).exists() else HERE / name
 
 
+def own_json(name: str) -> Any:
+    return json.loads(own_file(name).read_bytes())
+
+
 def load(model: Path, int8: bool) -> Callable[[np.ndarray], Sequence[Any]]:
     """From pixels to the graph's outputs. Where both are installed, OpenVINO runs int8 and ONNX Runtime float."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -83,11 +88,15 @@ def preprocess(image: Image.Image, config: dict[str, Any]) -> np.ndarray:
 
 
 def read(path: str, config: dict[str, Any]) -> np.ndarray:
-    image = Image.open(io.BytesIO(content := Path(path).read_bytes()))
+    if has_more_pages(Image.open(io.BytesIO(content := Path(path).read_bytes()))):
+        with_more_pages.append(path)
+    return decode(content, config)
+
+
+def decode(source: Image.Image | bytes, config: dict[str, Any]) -> np.ndarray:
+    image, content = (source, b"") if isinstance(source, Image.Image) else (Image.open(io.BytesIO(source)), source)
     if max(image.size) > 1000 * min(image.size):
         raise ValueError("one side is over 1,000 times the other")
-    if has_more_pages(image):
-        with_more_pages.append(path)
     if INT8:
         size = config["crop_size"] if config.get("do_center_crop") else config["size"]
         image.draft(None, (DECODING_MARGIN * max(filter(None, size.values())),) * 2)
@@ -111,11 +120,6 @@ def images_in(path: str) -> list[str]:
     return [str(file) for file in sorted(found)]
 
 
-def register_heif() -> None:
-    if find_spec("pillow_heif"):
-        import_module("pillow_heif").register_heif_opener()
-
-
 def read_batches(paths: Sequence[str], config: dict[str, Any]) -> Iterator[list[tuple[str, Future[np.ndarray]]]]:
     """Threads read the next batch while the caller runs the graph on this one."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, BATCH_SIZE)) as pool:
@@ -135,6 +139,31 @@ def chosen(probabilities: np.ndarray, none: bool = False) -> list[int]:
 
 def label_of(labels: Sequence[str], probabilities: np.ndarray, none: bool = False) -> str:
     return ", ".join(dict.fromkeys(labels[index] for index in chosen(probabilities, none))) or NONE_OF_THESE
+
+
+class EndpointHandler:
+    """What `handler.py` serves. It answers as an `image-classification` pipeline does."""
+
+    def __init__(self, path: str = "") -> None:
+        if find_spec("pillow_heif"):
+            import_module("pillow_heif").register_heif_opener()
+        self.labels, self.config = own_json("labels.json"), own_json("preprocessor_config.json")
+        self.run = load(own_file("model.onnx"), INT8)
+
+    def __call__(self, data: dict[str, Any]) -> list[Any]:
+        inputs, top_k = data["inputs"], (data.get("parameters") or {}).get("top_k", 5)
+        if isinstance(inputs, list):
+            return [self({**data, "inputs": image}) for image in inputs]
+        scores, *none = self.outputs(inputs)
+        best = np.argsort(-scores, kind="stable")[:top_k]
+        ranked = [{"label": self.labels[index], "score": float(scores[index])} for index in best]
+        return [{"label": NONE_OF_THESE, "score": 1.0}] if any(none) else ranked
+
+    def outputs(self, image: Image.Image | bytes | str) -> list[Any]:
+        """Text is base64: a path or an address would let a caller read what the server can."""
+        if isinstance(image, str):
+            image = base64.b64decode(image.rpartition(",")[2])
+        return [output[0] for output in self.run(decode(image, self.config)[None])]
 
 
 def shown(text: str) -> str:
@@ -163,17 +192,14 @@ def main(paths: Sequence[str]) -> int:
         sys.exit(__doc__)
     if not (find_spec("onnxruntime") or find_spec("openvino")):
         sys.exit("error: this needs a runtime: run `pip install onnxruntime`.")
-    register_heif()
-    labels, config = (json.loads(own_file(name).read_bytes()) for name in ("labels.json", "preprocessor_config.json"))
-    views = json.loads(own_file("views.json").read_bytes()) if HAS_VIEWS else {}
+    served, views = EndpointHandler(), own_json("views.json") if HAS_VIEWS else {}
     files, failed = [], False
     for path in paths:
         files += (images := images_in(path))
         if not images:
             complain(f"there is no image in {path}")
             failed = True
-    run = load(own_file("model.onnx"), INT8)
-    for reads in read_batches(files, config):
+    for reads in read_batches(files, served.config):
         batch = []
         for path, reading in reads:
             try:
@@ -181,10 +207,10 @@ def main(paths: Sequence[str]) -> int:
             except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
                 complain(f"cannot read {path}: {cause_of(error, path)}")
                 failed = True
-        outputs = run(np.stack([pixels for _, pixels in batch])) if batch else []
+        outputs = served.run(np.stack([pixels for _, pixels in batch])) if batch else []
         for (path, _), *row in zip(batch, *outputs, strict=True):
             by_view = [f"{view}={label_of(of_columns, *row)}" for view, of_columns in views.items()]
-            print("\t".join(map(shown, [path, label_of(labels, *row), *by_view])), flush=True)
+            print("\t".join(map(shown, [path, label_of(served.labels, *row), *by_view])), flush=True)
     if with_more_pages:
         which = f"files with several: {len(with_more_pages):,}, such as {min(with_more_pages)}"
         print(shown(f"warning: read only the first page or frame of {which}"), file=sys.stderr)

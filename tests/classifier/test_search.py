@@ -29,13 +29,13 @@ def classifier(clip):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the files that are read."""
-    names, read = [], images._read
+    names, read = [], images.bytes_of
 
     def noting(source):
         names.append(Path(source).name)
         return read(source)
 
-    monkeypatch.setattr(images, "_read", noting)
+    monkeypatch.setattr(images, "bytes_of", noting)
     return names
 
 

@@ -1,5 +1,8 @@
 """An export against the classifier that it came from."""
 
+import base64
+import importlib.util
+import io
 import json
 import os
 import runpy
@@ -45,6 +48,13 @@ def export(cli, tmp_path):
     return run
 
 
+def endpoint(folder):
+    """As the inference toolkit opens a repository's handler."""
+    spec = importlib.util.spec_from_file_location("handler", folder / "handler.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.EndpointHandler(str(folder))
+
+
 def assert_same(folder, classifier, classes=None):
     assert json.loads((folder / "labels.json").read_text()) == (classes or classifier.classes)
     for images in (IMAGES, IMAGES[:1]):
@@ -68,6 +78,18 @@ def test_trained_and_new_names_and_none(trained, export, tmp_path):
     done = run_script(folder, tmp_path / "notes.png", *files)
     assert done.stdout.splitlines() == [f"{f}\t{a or '(none of these)'}" for f, a in zip(files, answers, strict=True)]
     assert (done.returncode, done.stderr.strip()) == (1, f"error: cannot read {tmp_path}/notes.png: it is not an image")
+
+    handler, cat = endpoint(folder), IMAGES[answers.index("cat")]
+    cat.save(buffer := io.BytesIO(), "PNG")
+    text = base64.b64encode(buffer.getvalue()).decode()
+    expected = [one | {"score": pytest.approx(one["score"], abs=1e-4)} for one in classifier(cat, classes)]
+    for image in (cat, buffer.getvalue(), text, f"data:image/png;base64,{text}"):
+        assert json.loads(json.dumps(handler({"inputs": image}))) == expected
+    both = handler({"inputs": [text, IMAGES[answers.index(None)]], "parameters": {"top_k": 1}})
+    assert both == [expected[:1], [{"label": "(none of these)", "score": 1.0}]]
+    with pytest.raises((ValueError, OSError)):
+        handler({"inputs": str(files[0])})
+    assert (folder / "requirements.txt").read_text().split() == ["numpy", "onnxruntime", "pillow"]
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2/product"])
@@ -176,6 +198,7 @@ def test_a_push_uploads_every_file_with_its_card_and_an_edited_script_stops_the_
     compose(parts).save_pretrained(tmp_path / "all")
     folder = export(tmp_path / "all", "--push_to_hub", "--hub_model_id", "me/graph", "--license", "mit")
     names = {"model.onnx", "labels.json", "preprocessor_config.json", "predict.py", "README.md"}
+    names |= {"handler.py", "requirements.txt"}
     assert set(hub.files("me/graph")) == {path.name for path in folder.iterdir()} == names
     assert hub.files("me/graph")["model.onnx"] == (folder / "model.onnx").read_bytes()
     card = ModelCard(hub.files("me/graph")["README.md"].decode())

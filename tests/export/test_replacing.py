@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from peft_empl.export.replacing import earlier_files, over_earlier
+from peft_empl.export.replacing import ENDPOINT_FILES, earlier_files, over_earlier
 from peft_empl.writing import checksum
 
 CARD = "---\nlibrary_name: onnx\n---\n\nAn export.\n"
@@ -39,6 +39,17 @@ def test_an_export_whose_record_is_in_its_script_alone_is_renewed():
     record = {name: checksum(content) for name, content in files.items()} | {"INT8": "False"}
     files["predict.py"] += f"# As exported: {json.dumps(record)}\n".encode()
     assert over(files, exported("new", "new", 2)) == over({}, exported("new", "new", 2))
+
+
+@pytest.mark.parametrize("name", ["handler.py", "requirements.txt"])
+def test_a_users_own_endpoint_files_stay_and_ours_are_renewed(name, monkeypatch):
+    ours = over({}, exported())
+    for earlier in ({name: b"mine"}, ours | {name: b"mine"}):
+        for graph in ("new", "newer"):
+            earlier |= over(earlier, exported(graph))
+            assert (earlier[name], name in earlier_files(earlier.get)) == (b"mine", False)
+    monkeypatch.setitem(ENDPOINT_FILES, name, b"a later version")
+    assert over(ours, exported())[name] == b"a later version"
 
 
 def test_edited_labels_stay_while_they_fit():
