@@ -12,12 +12,11 @@ from transformers import ProcessorMixin
 
 from ..adapter.adapter import Adapter
 from ..adapter.model import AdaptedModel, Classes, Scoring
-from ..adapter.opening import AnyAdapter, adapter_unless_base_model, load_base_of, zero_shot_model
+from ..adapter.opening import AnyAdapter, load, zero_shot_model
 from ..adapter.storage.card import Result
 from ..backbones import backbone_of
 from ..backbones.engines import Engine, choose_engine
 from ..backbones.identity import revision_stamp
-from ..backbones.loading import load_base_model
 from ..data.features import ImageEncoder, sources_of
 from ..data.images import UnreadableImageError, is_dataset, is_one_image, path_of
 from ..data.pile import list_pile
@@ -77,12 +76,10 @@ class PromptClassifier:
             base_model: A copy of the adapter's base model, if it has moved.
             backend: What runs the image tower: "torch" or "openvino".
         """
-        if found := adapter_unless_base_model(adapter, revision):
-            base, processor = load_base_of(found, base_model, device, dtype)
-            return of_loaded(attach(found, base), processor, dtype or found.default_dtype, backend, found.results, cls)
-        if base_model:
-            raise ValueError(f"{str(adapter)!r} is a base model itself, so `base_model` has no use.")
-        return of_loaded(*load_base_model(os.fspath(adapter), device, dtype, revision), dtype, backend, (), cls)
+        found, base, processor, dtype = load(adapter, device, dtype, base_model, revision=revision)
+        if found is None:
+            return of_loaded(base, processor, dtype, backend, (), cls)
+        return of_loaded(attach(found, base), processor, dtype, backend, found.results, cls)
 
     @property
     def views(self) -> dict[str, list[str]]:
@@ -293,7 +290,9 @@ class PromptClassifier:
 
     @property
     def _encoder(self) -> ImageEncoder:
-        return ImageEncoder(self._backbone, self.processor.image_processor, self._adapted.layers, self._engine)
+        model = self._adapted
+        image_processor = model.image_processor(self.processor.image_processor)
+        return ImageEncoder(self._backbone, image_processor, model.layers, self._engine)
 
     def _snapshot(self) -> Adapter:
         return replace(self._adapted.snapshot(), results=self._results)

@@ -12,6 +12,7 @@ from ...backbones.layers import POOLED
 from ...cache import digest
 from ...messages import counted, some
 from ...prompts.deep import DeepContext
+from ...prompts.kinds import has_input_tokens
 from ...settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES, Settings, lacks_other_view, template_fields
 from ..adapter import Adapter
 from ..overlap import counted_twice
@@ -47,6 +48,13 @@ def combine(
     _check_contexts_agree(sources)
     _check_openings_agree(sources)
 
+    # What has learned nothing from images has no say in how they are read.
+    whole_images = {one.whole_images for _, one in sources if one.images or one.whole_images}
+    if len(whole_images) > 1 and method != "linear":
+        raise ValueError(
+            "One adapter reads images whole and another crops them, so their statistics do not merge. "
+            "Give one the other's images with `add`, or use `--method linear`."
+        )
     adapters, views = [adapter for _, adapter in sources], {part.view for part in parts}
     if pair_template is not None and set(template_fields(pair_template)) != views:
         raise ValueError(f"`pair_template` {pair_template!r} must have a field for each view: {sorted(views)}.")
@@ -66,6 +74,7 @@ def combine(
         if thresholds
         else None,
         default_dtype=next((one.default_dtype for one in adapters if one.default_dtype), None),
+        whole_images=whole_images == {True},
         history={"method": method},
         card_header={
             key: value
@@ -136,12 +145,12 @@ def _common_settings(adapters: Sequence[Adapter], parts: Sequence[Part], templat
         for name in SETTING_NAMES
         if all(getattr(one, name) == (value := getattr(every[0], name)) for one in every)
     }
-    with_tokens = [one for one in every if one.num_virtual_tokens]
+    with_tokens = sorted((one.settings for one in adapters if has_input_tokens(p.context for p in one.parts)), key=str)
     values |= {name: getattr((with_tokens or every)[0], name) for name in ("init_text", "prefix_text")}
     values |= dict.fromkeys(("num_virtual_tokens", "deep_layers", "deep_tokens"))
     for layout in sorted((part.context.layout for part in parts if part.context), key=str):
         values |= {name: getattr(with_tokens[0], name) for name in layout.must_agree if with_tokens} | layout.settings
-    if values["num_virtual_tokens"] is None:
+    if not has_input_tokens(part.context for part in parts):
         values |= {name: getattr(Settings, name) for name in INPUT_TOKEN_SETTINGS}
     if len(views) > 1:
         fitting = (one.pair_template for one in every if set(template_fields(one.pair_template or "")) == views)
