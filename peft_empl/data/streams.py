@@ -12,7 +12,6 @@ from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset, load_dataset
-from pyarrow.dataset import ParquetFragmentScanOptions
 
 from ..messages import some
 from .answers import holds_answers
@@ -26,12 +25,7 @@ from .splits import as_dataset, from_hub, load_splits, pick_split
 from .tables import TABLE_SUFFIXES, read_tables
 
 ROWS_A_CHUNK = 256
-#: By default a whole row group is read at once, and that may be the whole file.
-SCAN = ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True)
-BUILDERS = {
-    ".parquet": ("parquet", {"batch_size": ROWS_A_CHUNK, "fragment_scan_options": SCAN}),
-    ".tar": ("webdataset", {}),
-}
+BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
 
 
 class Stream:
@@ -41,16 +35,19 @@ class Stream:
         self.features, self.column = sample.features, image_column_of(sample, column)
         if self.column == FEATURE_COLUMN:
             raise ValueError(f"Predicting needs images, and {FEATURE_COLUMN!r} holds their features.")
+        #: One for a user's own stream, whose rows might change if it were sharded after `take` or `shuffle`.
+        self.shards = 1
         self.finder, self.root = finder, finder and finder.root
         rows = rows.with_format(None).to_iterable_dataset() if isinstance(rows, Dataset) else rows.with_format(None)
         self.rows = rows.decode(False) if rows.features else rows
 
     def chunks(self, index: int = 0, count: int = 1) -> Iterator[tuple[tuple[int, int], pa.Table, list[ImageSource]]]:
         """The share of one of `count` processes: each chunk's shard and number, its rows, and their images."""
-        shards = self.rows.num_shards
+        shards = self.shards
         for shard in range(index, shards, count) if shards >= count else range(shards):
+            source = self.rows.shard(shards, shard) if shards > 1 else self.rows
             try:
-                for number, rows in enumerate(self.rows.shard(shards, shard).iter(ROWS_A_CHUNK)):
+                for number, rows in enumerate(source.iter(ROWS_A_CHUNK)):
                     if shards >= count or (shard + number) % count == index:
                         yield (shard, number), *self._with_images(rows)
             except DAMAGE as error:
@@ -87,7 +84,11 @@ def open_stream(source: str, options: ReadOptions, split: str | None = None) -> 
         split = next((name for name in ("test", "validation", "train") if name in splits), next(iter(splits), "train"))
         if len(splits) > 1:
             warnings.warn(f"Of the splits {some(splits)}, {split!r} is read; choose with `--split`.", stacklevel=2)
-    return Stream(pick_split(splits, split), options.image_column, finder)
+    rows = pick_split(splits, split)
+    # Arrow reads ahead to the end of a shard, so each row group of a parquet file becomes one.
+    stream = Stream(rows.reshard() if isinstance(rows, IterableDataset) else rows, options.image_column, finder)
+    stream.shards = stream.rows.num_shards
+    return stream
 
 
 def _as_they_lie(path: Path, source: str, options: ReadOptions) -> dict[str, Dataset | IterableDataset] | None:
@@ -99,11 +100,10 @@ def _as_they_lie(path: Path, source: str, options: ReadOptions) -> dict[str, Dat
     if shards := [file for file in files if file.suffix in BUILDERS]:
         if not all(_is_webdataset(shard) for shard in shards if shard.suffix == ".tar"):
             return None
-        builder, settings = BUILDERS[shards[0].suffix]
         if folder and not glob.has_magic(str(path)) and not any(inner.leftovers for inner in folder.tree()):
-            return load_dataset(str(path.absolute()), options.dataset_config, streaming=True, **settings)
+            return load_dataset(str(path.absolute()), options.dataset_config, streaming=True)
         names = [glob.escape(os.path.abspath(shard)) for shard in shards]
-        return None if folder else load_dataset(builder, data_files=names, streaming=True, **settings)
+        return None if folder else load_dataset(BUILDERS[shards[0].suffix], data_files=names, streaming=True)
     if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
         sheets, is_export = read_tables(path)
         return None if is_export or len(sheets) > 1 or any(map(holds_answers, sheets.values())) else sheets

@@ -182,6 +182,12 @@ def test_each_row_is_one_processes_and_no_other_shard_is_opened(tmp_path, count)
         assert list(stream.chunks(0, count))
 
 
+def test_a_parquet_file_is_read_by_row_group(rows, tmp_path):
+    pq.write_table(rows.data.table, tmp_path / "rows.parquet", row_group_size=5)
+    chunks = streams.open_stream(str(tmp_path / "rows.parquet"), ReadOptions()).chunks(1, 4)
+    assert [rows["id"].to_pylist() for _, rows, _ in chunks] == [list(range(5, 10)), list(range(25, 30))]
+
+
 def test_two_processes_finish_the_table_that_one_began(cli, parts, tmp_path, monkeypatch):
     monkeypatch.undo()  # the other processes have chunks of the usual size
     numbers = [number for number in range(40) if number not in BROKEN]
@@ -221,6 +227,7 @@ def test_a_classifier_takes_a_dataset(classifier, rows):
             assert classifier.predict(source) == EXPECTED
     with pytest.warns(UserWarning, match="No answer for row"):
         assert [number for number, one in enumerate(classifier.classify(rows)) if "error" in one] == list(BROKEN)
+    assert classifier.predict(rows.to_iterable_dataset(3).skip(4).take(5)) == KINDS[4:9]
     with pytest.raises(ValueError, match="Pass one split"):
         classifier.predict(datasets.DatasetDict(train=rows))
     good = rows.select([5, 4])
