@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     with warnings.catch_warnings():
         warnings.showwarning = partial(_show_warning, set())
-        _quieten_libraries(args.command)
+        _quieten_libraries(args)
         try:
             with _turn_to_write(args):
                 return COMMANDS[args.command].run(args) or 0
@@ -66,10 +66,10 @@ def _turn_to_write(args: argparse.Namespace) -> AbstractContextManager[None]:
     return locked(args.output_dir) if writes else nullcontext()
 
 
-def _quieten_libraries(command: str) -> None:
+def _quieten_libraries(args: argparse.Namespace) -> None:
     import transformers
 
-    if command not in ("predict", "search"):  # they read no dataset, and the import is slow
+    if args.command not in ("predict", "search") or getattr(args, "dataset", None):  # the import is slow
         import_module("datasets").disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))

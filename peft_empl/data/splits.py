@@ -31,8 +31,8 @@ Rows = Iterable[Mapping[str, object]]
 Source = str | os.PathLike[str] | Rows | dict[str, Rows]
 
 
-def load_splits(source: Source, options: ReadOptions | None = None) -> Splits:
-    """Data that is not divided counts as the split "train"."""
+def load_splits(source: Source, options: ReadOptions | None = None, unlabelled: bool = False) -> Splits:
+    """Data that is not divided counts as the split "train". With `unlabelled`, so does a folder of images alone."""
     options = options or ReadOptions()
     if options.image_dir and not (images := Path(options.image_dir).expanduser()).is_dir():
         if not (unpacked := images.is_file() and unpack(images)):
@@ -43,20 +43,26 @@ def load_splits(source: Source, options: ReadOptions | None = None) -> Splits:
         return _loaded(source, options)
     path = Path(source).expanduser()
     if path.exists():
-        return _local(absolute(path), options)
+        return _local(absolute(path), options, unlabelled)
+    return _loaded(from_hub(source, options), options)
+
+
+def from_hub(source: str | os.PathLike[str], options: ReadOptions, streaming: bool = False) -> datasets.DatasetDict:
+    path = Path(source).expanduser()
     if path.is_absolute() or len(path.parts) > 2 or path.suffix.lower() in FILE_SUFFIXES:
         raise FileNotFoundError(f"There is no file or folder {os.fspath(source)!r}.")
     try:
-        loaded = datasets.load_dataset(os.fspath(source), options.dataset_config)
+        return datasets.load_dataset(os.fspath(source), options.dataset_config, streaming=streaming)
     except Exception as error:  # the Hub client, its HTTP library and `datasets` each raise their own kinds
         problem = f"{os.fspath(source)!r} is not a file or folder here, and it did not open as a Hub dataset"
         raise FileNotFoundError(f"{problem}: {_with_hint(error)}") from error
-    return _loaded(loaded, options)
 
 
 def as_dataset(rows: Rows) -> Dataset:
     if isinstance(rows, Dataset):
         return rows.with_format(None)
+    if isinstance(rows, dict):
+        raise ValueError(f"Pass one split of the dataset, such as dataset[{next(iter(rows), 'train')!r}].")
     if hasattr(rows, "to_records"):
         return Dataset.from_pandas(rows, preserve_index=False)
     if isinstance(rows, datasets.IterableDataset) and rows.features:
@@ -90,7 +96,7 @@ def _loaded(loaded: Rows | dict[str, Rows], options: ReadOptions) -> Splits:
     }
 
 
-def _local(path: Path, options: ReadOptions) -> Splits:
+def _local(path: Path, options: ReadOptions, unlabelled: bool) -> Splits:
     is_label_file = path.is_file() and path.suffix.lower() in (*TABLE_SUFFIXES, *LIST_SUFFIXES, *YAML_SUFFIXES)
     folder = None if is_label_file else _unpacked(path) if path.is_file() else Folder.scan(path)
     if folder and _is_repository(folder, options):
@@ -101,6 +107,8 @@ def _local(path: Path, options: ReadOptions) -> Splits:
         if path.suffix.lower() in YAML_SUFFIXES:
             return read_yolo(path)
         return (read_list if path.suffix.lower() in LIST_SUFFIXES else read_table)(path, options).splits
+    if unlabelled and folder.files and folder.files == folder.all_files == folder.images:
+        return {"train": Dataset.from_dict({"image": list(map(to_stored, folder.images))})}
     names = {file.name for file in folder.files}
     if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
         return _loaded(datasets.load_from_disk(str(folder.path)), options)
