@@ -15,6 +15,7 @@ from tables import Table
 
 from peft_empl import compose
 from peft_empl.data.labelled import TaggedImages
+from peft_empl.evaluation.estimate import left_out_scores
 from peft_empl.evaluation.metrics import multi_label_metrics, tag_metrics
 from peft_empl.heads.tags import best_threshold
 from peft_empl.review.findings import rank_suspects
@@ -79,12 +80,13 @@ def methods(rows, seed):
 
 
 def removed_tags_found(seed):
-    data, base = runner.encode(train), runner.model(None)
+    data = runner.encode(train)
     present = data.labels.nonzero()
     order = torch.randperm(len(present), generator=torch.Generator().manual_seed(seed))
     removed = present[order[: round(REMOVED_SHARE * len(present))]]
     damaged = replace(data, labels=data.labels.index_put(tuple(removed.T), torch.tensor(False)))
-    suspects = rank_suspects(base, base.class_names(data.classes), damaged)[: 2 * len(removed)]
+    model = runner.model(runner.with_statistics(None, damaged))
+    suspects = rank_suspects(left_out_scores(model, "label", damaged, max_rows=len(damaged)))[: 2 * len(removed)]
     found = {(one.row, data.classes.index(one.label)) for one in suspects}
     return [np.mean([tuple(cell) in found for cell in removed.tolist()])]
 
