@@ -51,17 +51,13 @@ class Backbone(ABC):
     def project(self, pooled: Tensor) -> Tensor:
         """From the pooled state after the final norm to the space shared with images."""
 
-    @abstractmethod
     def pooler_output(self, pooled: Tensor) -> Tensor:
         """From the pooled state after the final norm to the text model's `pooler_output`."""
-
-    @abstractmethod
-    def features_of_pooler_output(self, pooler_output: Tensor) -> Tensor:
-        """From the text model's `pooler_output` to the space shared with images."""
+        return pooled
 
     @property
-    @abstractmethod
-    def logit_bias(self) -> float: ...
+    def logit_bias(self) -> float:
+        return 0.0
 
     @property
     @abstractmethod
@@ -103,9 +99,9 @@ class Backbone(ABC):
         return self.max_length - 1 - (special.start is not None)
 
     def frame(self, texts: Sequence[TokenIds], special: SpecialTokens, min_length: int = 0) -> tuple[Tensor, Tensor]:
-        """Add start, end and padding. Returns the ids and the position at which each row is pooled."""
+        """Cut to fit, and add start, end and padding. Returns the ids and the position at which each row is pooled."""
         start = [] if special.start is None else [special.start]
-        rows = [[*start, *text, special.end] for text in texts]
+        rows = [[*start, *text[: self.max_text_tokens(special)], special.end] for text in texts]
         length = min(max(min_length, *map(len, rows)), self.max_length) if self.causal else self.max_length
         ids = [row + [special.pad] * (length - len(row)) for row in rows]
         pooled = [len(row) - 1 if self.causal else length - 1 for row in rows]

@@ -58,16 +58,6 @@ class ClipBackbone(Backbone):
         # A bare CLIPTextModel has no projection.
         return self.model.text_projection(pooled) if hasattr(self.model, "text_projection") else pooled
 
-    def pooler_output(self, pooled: Tensor) -> Tensor:
-        return pooled
-
-    def features_of_pooler_output(self, pooler_output: Tensor) -> Tensor:
-        return self.project(pooler_output)
-
-    @property
-    def logit_bias(self) -> float:
-        return 0.0
-
     @property
     def feature_size(self) -> int:
         return self.model.config.projection_dim

@@ -9,17 +9,18 @@ here; a tower with any other kind runs its stock `forward` instead.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from ..numerics import precise, unit
-from .base import Backbone, SpecialTokens, TokenIds
+from ..numerics import precise
+from .base import Backbone
 
 Embed = Callable[[Tensor], Tensor]
 
@@ -32,27 +33,18 @@ class NoTextTowerError(RuntimeError):
 
 
 class TextState(NamedTuple):
-    """All that the last layer needs to know about a batch of texts."""
-
-    hidden: Tensor  # (texts, width): the pooled position's state after the second-last layer
-    keys: Tensor  # (texts, heads, length, head width): the last layer's, of the other positions
-    values: Tensor
-    visible: Tensor  # (texts, length): the other positions that the pooled one attends to
-
-
-class KeptPass(NamedTuple):
     """What the pooled position reads in the last few layers of a stock pass."""
 
     hidden: Tensor  # (texts, width): its own state on entering the first of them
     keys: Tensor  # (texts, layers, heads, length, head width)
     values: Tensor
-    visible: Tensor  # (texts, length): the positions that it attends to, itself among them
+    visible: Tensor  # (texts, length): the positions that it attends to, itself the last of them
 
 
 def embed(table: Embed, context: Tensor, ids: Tensor) -> Tensor:
     """The token table, extended below zero: id −1−i stands for the i-th context token."""
     words = table(ids.clamp(min=0))
-    learned = torch.nn.functional.embedding((-1 - ids).clamp(min=0), context.flatten(0, -2))
+    learned = F.embedding((-1 - ids).clamp(min=0), context.flatten(0, -2))
     return torch.where(ids[..., None] < 0, learned.to(words.dtype), words)
 
 
@@ -70,53 +62,37 @@ def encode(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> Ten
     def features(ids: Tensor, pooled: Tensor) -> tuple[Tensor]:
         if not backbone.has_plain_attention:
             return (backbone.project(_stock_tower(backbone, ids, embed)[1][torch.arange(len(ids)), pooled]),)
-        return (last_layer(backbone, _early_layers(backbone, ids, pooled, embed)),)
+        return (last_layer(backbone, _text_state(backbone, ids, pooled, embed, depth=1)),)
 
     return _in_chunks(features, backbone, ids, pooled)[0]
 
 
-@torch.no_grad()
-def frozen_features(backbone: Backbone, texts: Sequence[TokenIds], special: SpecialTokens) -> Tensor:
-    """The base model's own unit features, (texts, size), whatever prompt adapter is on it."""
-    ids, pooled = backbone.frame([text[: backbone.max_text_tokens(special)] for text in texts], special)
-    features = encode(backbone, ids, pooled, backbone.token_table)
-    return unit(features)
-
-
-def encode_state(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> TextState:
-    return TextState(*_in_chunks(partial(_early_layers, backbone, embed=embed), backbone, ids, pooled))
-
-
-def kept_pass(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed, depth: int) -> KeptPass:
-    return KeptPass(*_in_chunks(partial(_kept_pass, backbone, embed=embed, depth=depth), backbone, ids, pooled))
+def text_state(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed, depth: int = 1) -> TextState:
+    return TextState(*_in_chunks(partial(_text_state, backbone, embed=embed, depth=depth), backbone, ids, pooled))
 
 
 def last_layer(backbone: Backbone, state: TextState) -> Tensor:
     """Raw features. `state.hidden` may have leading dimensions, such as one per image, that share the other fields."""
     layer, dtype = backbone.text_model.encoder.layers[-1], backbone.token_embedding.weight.dtype
     attention, hidden = layer.self_attn, state.hidden
+    others = F.pad(state.visible[:, None, 1:], (0, 1))  # its own key and value follow `hidden`, which a chain moves
 
     normed = layer.layer_norm1(hidden.to(dtype))
     query, key, value = (
         project(normed).to(hidden.dtype).unflatten(-1, (attention.num_heads, -1))
         for project in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
-    to_others = torch.einsum("...thd,thld->...thl", query, state.keys).masked_fill(~state.visible[:, None], -torch.inf)
+    to_others = torch.einsum("...thd,thld->...thl", query, state.keys[:, -1]).masked_fill(~others, -torch.inf)
     to_itself = (query * key).sum(-1, keepdim=True)
     weights = (torch.cat([to_others.to(hidden.dtype), to_itself], -1) * attention.scale).softmax(-1)
-    attended = torch.einsum("...thl,thld->...thd", weights[..., :-1], state.values) + weights[..., -1:] * value
+    attended = torch.einsum("...thl,thld->...thd", weights[..., :-1], state.values[:, -1]) + weights[..., -1:] * value
 
     hidden = hidden + attention.out_proj(attended.flatten(-2).to(dtype))
     hidden = hidden + layer.mlp(layer.layer_norm2(hidden.to(dtype)))
     return backbone.project(backbone.text_model.final_layer_norm(hidden.to(dtype))).to(hidden.dtype)
 
 
-def _early_layers(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed) -> TextState:
-    hidden, keys, values, visible = _kept_pass(backbone, ids, pooled, embed, depth=1)
-    return TextState(hidden, keys[:, 0], values[:, 0], visible.scatter(1, pooled[:, None], False))
-
-
-def _kept_pass(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed, depth: int) -> KeptPass:
+def _text_state(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed, depth: int) -> TextState:
     layers = list(backbone.text_model.encoder.layers)
     packing = _SharedPrefixes(ids, pooled) if backbone.causal and backbone.has_plain_attention else _AllPositions(ids)
     positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
@@ -140,7 +116,7 @@ def _kept_pass(backbone: Backbone, ids: Tensor, pooled: Tensor, embed: Embed, de
             query = attention.q_proj(normed).unflatten(-1, (attention.num_heads, -1))
             hidden = hidden + attention.out_proj(packing.attend(query * attention.scale, key, value).flatten(1))
             hidden = hidden + layer.mlp(layer.layer_norm2(hidden))
-    return KeptPass(
+    return TextState(
         precise(entering), precise(torch.stack(keys, 1)), precise(torch.stack(values, 1)), positions <= pooled[:, None]
     )
 

@@ -54,9 +54,6 @@ class SiglipBackbone(Backbone):
     def pooler_output(self, pooled: Tensor) -> Tensor:
         return self.project(pooled)
 
-    def features_of_pooler_output(self, pooler_output: Tensor) -> Tensor:
-        return pooler_output
-
     @property
     def logit_bias(self) -> float:
         return self.model.logit_bias.item()

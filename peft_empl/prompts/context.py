@@ -2,19 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
 from ..backbones import TokenIds
-from ..backbones.encoder import TextState
+from ..backbones.encoder import Embed, TextState
 from ..cache import digest
 from .encoder import TextEncoder
+
+Names = Sequence[TokenIds]
+#: The token ids of every name under each prompt, where each row is pooled, and what embeds those ids.
+Framed = tuple[Tensor, Tensor, Embed]
 
 
 class Context(ABC):
     #: All that describes it but its numbers. It is saved as it is, and `layout.context(tensor)` makes the context.
     layout: Any
+    #: A limit on the distinct unseen names of a run, where each new one is costly.
+    max_unseen_names: ClassVar[int | None] = None
 
     @property
     @abstractmethod
@@ -22,18 +28,23 @@ class Context(ABC):
         """A part's context has one."""
 
     @property
-    @abstractmethod
-    def opening(self) -> TokenIds:
-        """The words before a name that it started from."""
+    def input_layout(self) -> Any:
+        """The layout that says what stands around a name."""
+        return self.layout
 
     @property
-    @abstractmethod
+    def opening(self) -> TokenIds:
+        """The words before a name that it started from."""
+        return self.input_layout.opening_ids
+
+    @property
     def length(self) -> int:
         """How many tokens of a text it takes."""
+        return self.input_layout.length
 
     @property
     def num_prompts(self) -> int:
-        return 1
+        return self.input_layout.prompts
 
     @property
     def started_from_words(self) -> bool:
@@ -45,11 +56,6 @@ class Context(ABC):
         return False
 
     @property
-    def max_unseen_names(self) -> int | None:
-        """A limit on the distinct unseen names of a run, where each new one is costly."""
-        return None
-
-    @property
     def key(self) -> str:
         return digest([*self.tensors, str(self.layout)])
 
@@ -58,15 +64,13 @@ class Context(ABC):
         """Whether it gives just the frozen model's features for these words before the name."""
 
     @abstractmethod
-    def encode(self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None) -> Tensor:
-        """Unit features, (names, prompts, size)."""
+    def encode(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = ()) -> Tensor:
+        """Unit features, (names, prompts, size). With no `prompts`, under all of them."""
 
     # The same in two halves, so that the Langevin chain can run the second again and again
 
     @abstractmethod
-    def before_last_layer(
-        self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None
-    ) -> TextState:
+    def before_last_layer(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = ()) -> TextState:
         """A row for each name under each prompt, name by name."""
 
     @property
@@ -81,14 +85,9 @@ class Context(ABC):
     # For the stock text model
 
     @abstractmethod
-    def frame(self, encoder: TextEncoder, names: Sequence[TokenIds], min_length: int = 0) -> tuple[Tensor, Tensor]:
-        """The token ids of every name under every prompt, and where each row is pooled."""
+    def frame(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = (), min_length: int = 0) -> Framed: ...
 
-    @abstractmethod
-    def embed(self, encoder: TextEncoder, ids: Tensor) -> Tensor:
-        """The input embeddings of framed ids."""
-
-    def pooled_states(self, encoder: TextEncoder, names: Sequence[TokenIds]) -> Tensor | None:
+    def pooled_states(self, encoder: TextEncoder, names: Names) -> Tensor | None:
         """The pooled position's last state in each framed row, or None where the stock tower gives it."""
         return None
 
@@ -96,7 +95,7 @@ class Context(ABC):
         """For each prompt and each of its input tokens, the vocabulary's nearest entries by cosine."""
         return []
 
-    def prepare(self, encoder: TextEncoder, names: Sequence[TokenIds]) -> None:  # noqa: B027 (optional)
+    def prepare(self, encoder: TextEncoder, names: Names) -> None:  # noqa: B027 (optional)
         """Before training on these names: do once the work that its steps share with the frozen features."""
 
     def perturbed(self, dropout: float) -> Self:

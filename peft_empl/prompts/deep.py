@@ -6,25 +6,22 @@ Each part is a change from the frozen model, so parts combine by their sum.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
 
 from ..backbones import Backbone, TokenId, TokenIds
-from ..backbones.encoder import KeptPass, TextState, kept_pass
+from ..backbones.encoder import TextState, text_state
 from ..bounds import within
 from ..cache import digest
 from ..numerics import precise, unit
 from ..settings import INPUT_TOKEN_SETTINGS, PRESETS, Settings
-from .context import Context
+from .context import Context, Framed, Names
 from .encoder import TextEncoder
 
 KEY_STD = 0.3
 TEXTS_AT_ONCE = 64
-#: Each new name costs a stock pass, which is several steps' worth.
-MAX_UNSEEN_NAMES = 32
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,7 @@ class DeepLayout:
     #: The fixed words before the name.
     opening_ids: tuple[TokenId, ...]
 
+    prompts: ClassVar[int] = 1
     tensor_name: ClassVar[str] = "empl_deep_context"
     learning_rate: ClassVar[float] = 0.1
     least_change: ClassVar[float] = 0.04
@@ -86,39 +84,25 @@ class DeepContext(Context):
     #: Keep the stock passes even with no gradient, as training follows.
     is_preparing: bool = False
 
+    max_unseen_names = 32  # each new name costs a stock pass, which is several steps' worth
+
     @classmethod
     def combine(cls, contexts: Sequence["DeepContext"], weights: Sequence[float], inputs: Context | None) -> Self:
         depth, opening = max(one.layout.layers for one in contexts), min(one.opening for one in contexts)
         layout = DeepLayout("deep", depth, max(one.layout.tokens for one in contexts), opening)
         return cls(layout, tuple(one.learned[0] for one in contexts), tuple(weights), inputs)
 
-    @classmethod
-    def frozen(cls, opening: TokenIds) -> Self:
-        return cls(DeepLayout("deep", 1, 1, opening), (), ())
-
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return (*self.learned, *(self.inputs.tensors if self.inputs else ()))
 
     @property
-    def opening(self) -> TokenIds:
-        return self.inputs.opening if self.inputs else self.layout.opening_ids
-
-    @property
-    def length(self) -> int:
-        return self.inputs.length if self.inputs else self.layout.length
-
-    @property
-    def num_prompts(self) -> int:
-        return self.inputs.num_prompts if self.inputs else 1
+    def input_layout(self) -> Any:
+        return (self.inputs or self).layout
 
     @property
     def is_untrained(self) -> bool:
         return self.inputs is None and not any(part[:, :, 1].any() for part in self.learned)
-
-    @property
-    def max_unseen_names(self) -> int | None:
-        return MAX_UNSEEN_NAMES
 
     @property
     def key(self) -> str:
@@ -127,34 +111,30 @@ class DeepContext(Context):
     def is_plain_text(self, encoder: TextEncoder, opening: TokenIds) -> bool:
         return self.is_untrained and opening == self.opening
 
-    def encode(self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None) -> Tensor:
+    def encode(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = ()) -> Tensor:
         with torch.autocast(encoder.backbone.device.type, enabled=False):
             features = encoder.backbone.project(self.pooled_states(encoder, names, prompts))
         return unit(features).unflatten(0, (len(names), -1))
 
-    def prepare(self, encoder: TextEncoder, names: Sequence[TokenIds]) -> None:
+    def prepare(self, encoder: TextEncoder, names: Names) -> None:
         """The frozen features follow from the pass that the steps will keep, which spares a second one."""
         if self.inputs is None:
             frozen = replace(self, learned=(), weights=(), is_preparing=True)
             encoder.remembered(str(self.opening), names, lambda new: frozen.encode(encoder, new)[:, 0], set(names))
 
-    def pooled_states(
-        self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None
-    ) -> Tensor:
+    def pooled_states(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = ()) -> Tensor:
         chunks = (names[start : start + TEXTS_AT_ONCE] for start in range(0, len(names), TEXTS_AT_ONCE))
         states = (self.before_last_layer(encoder, chunk, prompts) for chunk in chunks)
         return torch.cat([self._last_state(encoder.backbone, state, self.last_layer_tensors) for state in states])
 
-    def before_last_layer(
-        self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None
-    ) -> TextState:
+    def before_last_layer(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = ()) -> TextState:
         with torch.autocast(encoder.backbone.device.type, enabled=False):  # so few tokens gain nothing from it
-            hidden, keys, values, visible = self._stock_pass(encoder, names, prompts)
+            state = self._stock_pass(encoder, names, prompts)
             for index in range(-self.layout.layers, -1):
-                state = TextState(hidden, keys[:, index], values[:, index], visible)
-                parts = [(weight, part[index]) for weight, part in self._parts if len(part) >= -index]
-                hidden = _layer(encoder.backbone, index, state, parts)
-        return TextState(hidden, keys[:, -1], values[:, -1], visible)
+                parts = zip(self.weights, self.learned, strict=True)
+                in_layer = [(weight, part[index]) for weight, part in parts if len(part) >= -index]
+                state = state._replace(hidden=_layer(encoder.backbone, index, state, in_layer))
+        return state._replace(keys=state.keys[:, -1:], values=state.values[:, -1:])
 
     @property
     def last_layer_tensors(self) -> tuple[Tensor, ...]:
@@ -164,34 +144,21 @@ class DeepContext(Context):
         with torch.autocast(encoder.backbone.device.type, enabled=False):
             return unit(encoder.backbone.project(self._last_state(encoder.backbone, state, tensors)))
 
-    def frame(self, encoder: TextEncoder, names: Sequence[TokenIds], min_length: int = 0) -> tuple[Tensor, Tensor]:
+    def frame(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = (), min_length: int = 0) -> Framed:
         if self.inputs:
-            return self.inputs.frame(encoder, names, min_length)
-        return encoder.backbone.frame(self._texts(encoder, names), encoder.special, min_length)
-
-    def embed(self, encoder: TextEncoder, ids: Tensor) -> Tensor:
-        return self.inputs.embed(encoder, ids) if self.inputs else encoder.backbone.token_table(ids)
+            return self.inputs.frame(encoder, names, prompts, min_length)
+        texts = [(*self.opening, *name) for name in names]
+        return *encoder.backbone.frame(texts, encoder.special, min_length), encoder.backbone.token_table
 
     def nearest_words(self, encoder: TextEncoder) -> list[list[list[str]]]:
         return self.inputs.nearest_words(encoder) if self.inputs else []
 
-    @property
-    def _parts(self) -> list[tuple[float, Tensor]]:
-        return list(zip(self.weights, self.learned, strict=True))
-
-    def _texts(self, encoder: TextEncoder, names: Sequence[TokenIds]) -> list[TokenIds]:
-        return [(*self.opening, *name)[: encoder.max_tokens] for name in names]
-
-    def _stock_pass(self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None) -> KeptPass:
-        if self.inputs is None:
-            learns = any(getattr(one, "requires_grad", False) for one in (*self.learned, *self.weights))
-            keep = self.is_preparing or (learns and torch.is_grad_enabled())
-            return encoder.kept_pass(self._texts(encoder, names), self.layout.layers, keep)
-        rows = torch.arange(len(names) * self.num_prompts).view(len(names), -1)
-        rows = (rows[:, list(prompts)] if prompts else rows).flatten()
-        ids, pooled = self.inputs.frame(encoder, names)
-        embed = partial(self.inputs.embed, encoder)
-        return kept_pass(encoder.backbone, ids[rows], pooled[rows], embed, self.layout.layers)
+    def _stock_pass(self, encoder: TextEncoder, names: Names, prompts: Sequence[int]) -> TextState:
+        if self.inputs:
+            return text_state(encoder.backbone, *self.inputs.frame(encoder, names, prompts), self.layout.layers)
+        learns = any(getattr(one, "requires_grad", False) for one in (*self.learned, *self.weights))
+        keep = self.is_preparing or (learns and torch.is_grad_enabled())
+        return encoder.kept_pass([(*self.opening, *name) for name in names], self.layout.layers, keep)
 
     def _last_state(self, backbone: Backbone, state: TextState, tensors: Sequence[Tensor]) -> Tensor:
         hidden = _layer(backbone, -1, state, list(zip(self.weights, tensors, strict=True)))
@@ -205,8 +172,9 @@ def _layer(backbone: Backbone, index: int, state: TextState, parts: Sequence[tup
     query = attention.scale * precise(attention.q_proj(layer.layer_norm1(hidden.to(dtype))))
     query = query.unflatten(-1, (attention.num_heads, -1))
 
-    scores = torch.einsum("...thd,thld->...thl", query, state.keys).masked_fill(~state.visible[:, None], -torch.inf)
-    attended = torch.einsum("...thl,thld->...thd", scores.softmax(-1), state.values)
+    scores = torch.einsum("...thd,thld->...thl", query, state.keys[:, index])
+    shares = scores.masked_fill(~state.visible[:, None], -torch.inf).softmax(-1)
+    attended = torch.einsum("...thl,thld->...thd", shares, state.values[:, index])
     for weight, learned in parts:
         keys, values = learned.to(query).unflatten(-1, (attention.num_heads, -1)).unbind(1)
         shares = torch.einsum("...hd,khd->...hk", query, keys).softmax(-1)

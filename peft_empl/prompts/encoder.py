@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..backbones import Backbone, SpecialTokens, TokenIds
-from ..backbones.encoder import KeptPass, NoTextTowerError, frozen_features, kept_pass
+from ..backbones.encoder import NoTextTowerError, TextState, encode, text_state
 from ..backbones.identity import fingerprint, reduced_precision, revision_stamp
 from ..backbones.loading import tokenize
 from ..cache import TensorCache, digest
@@ -50,7 +50,7 @@ class TextEncoder:
         self._stamp: object = None
         self._fingerprint: str | None = None
         self._features: dict[tuple[str, TokenIds], Tensor] = {}
-        self._kept: OrderedDict[tuple[int, TokenIds], KeptPass] = OrderedDict()
+        self._kept: OrderedDict[tuple[int, TokenIds], TextState] = OrderedDict()
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -91,7 +91,8 @@ class TextEncoder:
         """The base model's unit features, (names, size), with fixed words before each name."""
 
         def compute(new: Sequence[TokenIds]) -> Tensor:
-            return frozen_features(self.backbone, [(*opening, *name) for name in new], self.special)
+            ids, pooled = self.backbone.frame([(*opening, *name) for name in new], self.special)
+            return unit(encode(self.backbone, ids, pooled, self.backbone.token_table))
 
         return self.remembered(str(opening), names, compute, on_disk)
 
@@ -122,12 +123,12 @@ class TextEncoder:
                 disk.put(keys[name], features[prompt, name])
         return torch.stack([features[prompt, name] for name in names])
 
-    def kept_pass(self, texts: Sequence[TokenIds], depth: int, keep: bool) -> KeptPass:
+    def kept_pass(self, texts: Sequence[TokenIds], depth: int, keep: bool) -> TextState:
         """The stock pass of whole texts. Training will `keep` it for its next step, and a prediction lets it go."""
         backbone = self.backbone
 
-        def compute(new: Sequence[TokenIds]) -> KeptPass:
-            return kept_pass(backbone, *backbone.frame(new, self.special), backbone.token_table, depth)
+        def compute(new: Sequence[TokenIds]) -> TextState:
+            return text_state(backbone, *backbone.frame(new, self.special), backbone.token_table, depth)
 
         weights = (weight for module in backbone.text_modules() for weight in module.parameters())
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
@@ -137,7 +138,7 @@ class TextEncoder:
         if missing := [text for text in dict.fromkeys(texts) if text not in found]:
             with torch.inference_mode(False), torch.no_grad():
                 for text, *fields in zip(missing, *compute(missing), strict=True):
-                    found[text] = KeptPass(*(field.clone() for field in fields))
+                    found[text] = TextState(*(field.clone() for field in fields))
         if keep:
             self._kept.update({(depth, text): one for text, one in found.items()})
             held = sum(2 * one.keys.nbytes for one in list(self._kept.values())) if missing else 0
@@ -156,14 +157,14 @@ class TextEncoder:
         return digest([tower, reduced_precision(self.backbone.device), prompt, str((self.special, name))])
 
 
-def _stacked(passes: Sequence[KeptPass]) -> KeptPass:
+def _stacked(passes: Sequence[TextState]) -> TextState:
     """A causal tower's texts differ in length."""
     length = max(len(one.visible) for one in passes)
 
-    def padded(one: KeptPass) -> KeptPass:
+    def padded(one: TextState) -> TextState:
         if not (gap := length - len(one.visible)):
             return one
         keys, values = (F.pad(tensor, (0, 0, 0, gap)) for tensor in (one.keys, one.values))
-        return KeptPass(one.hidden, keys, values, F.pad(one.visible, (0, gap)))
+        return TextState(one.hidden, keys, values, F.pad(one.visible, (0, gap)))
 
-    return KeptPass(*map(torch.stack, zip(*map(padded, passes), strict=True)))
+    return TextState(*map(torch.stack, zip(*map(padded, passes), strict=True)))

@@ -71,4 +71,4 @@ def combine(contexts: Sequence[Context | None], weights: Sequence[Any], opening:
     inputs = InputTokens.combine(list(tokens), list(tokens.values())) if tokens else None
     if deep:
         return DeepContext.combine(list(deep), list(deep.values()), inputs)
-    return inputs or DeepContext.frozen(opening)
+    return inputs or DeepContext(DeepLayout("deep", 1, 1, opening), (), ())

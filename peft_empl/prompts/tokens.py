@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones import Backbone, TokenId, TokenIds
-from ..backbones.encoder import TextState, embed, encode, encode_state, last_layer
+from ..backbones.encoder import TextState, embed, encode, last_layer, text_state
 from ..bounds import within
 from ..numerics import precise, unit
 from ..settings import Settings
-from .context import Context
+from .context import Context, Framed, Names
 from .encoder import TextEncoder
 from .subspace import rank_for_energy
 
@@ -113,18 +113,6 @@ class InputTokens(Context):
     def tensors(self) -> tuple[Tensor, ...]:
         return (self.tokens,)
 
-    @property
-    def opening(self) -> TokenIds:
-        return self.layout.opening_ids
-
-    @property
-    def length(self) -> int:
-        return self.layout.length
-
-    @property
-    def num_prompts(self) -> int:
-        return self.layout.prompts
-
     def vectors(self, encoder: TextEncoder) -> Tensor:
         """P · v, as the tower reads it."""
         tokens, layout = precise(self.tokens).to(encoder.backbone.device), self.layout
@@ -140,30 +128,24 @@ class InputTokens(Context):
         in_place = self.layout.class_position == "end" and opening[: len(prefix)] == prefix
         return in_place and words.shape == vectors.shape[1:] and bool((vectors - words).abs().max() < 1e-6)
 
-    def encode(self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None) -> Tensor:
-        compute = partial(encode, encoder.backbone, embed=self._embedding(encoder))
-        (features,) = encoder.run_pass(lambda *texts: [compute(*texts)], *self.frame(encoder, names, 0, prompts))
+    def encode(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = ()) -> Tensor:
+        ids, pooled, embedding = self.frame(encoder, names, prompts)
+        (features,) = encoder.run_pass(lambda ids, at: [encode(encoder.backbone, ids, at, embedding)], ids, pooled)
         return unit(features).unflatten(0, (len(names), -1))
 
-    def before_last_layer(
-        self, encoder: TextEncoder, names: Sequence[TokenIds], prompts: Sequence[int] | None = None
-    ) -> TextState:
-        compute = partial(encode_state, encoder.backbone, embed=self._embedding(encoder))
-        return TextState(*encoder.run_pass(compute, *self.frame(encoder, names, 0, prompts)))
+    def before_last_layer(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = ()) -> TextState:
+        ids, pooled, embedding = self.frame(encoder, names, prompts)
+        return TextState(*encoder.run_pass(partial(text_state, encoder.backbone, embed=embedding), ids, pooled))
 
     def last_layer(self, encoder: TextEncoder, state: TextState, *tensors: Tensor) -> Tensor:
         return unit(last_layer(encoder.backbone, state))
 
-    def frame(
-        self, encoder: TextEncoder, names: Sequence[TokenIds], min_length: int = 0, prompts: Sequence[int] | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def frame(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = (), min_length: int = 0) -> Framed:
         around = [self._around(prompt) for prompt in prompts or range(self.num_prompts)]
         limit = encoder.max_tokens - self.length
         texts = [(*before, *name[:limit], *after) for name in names for before, after in around]
-        return encoder.backbone.frame(texts, encoder.special, min_length)
-
-    def embed(self, encoder: TextEncoder, ids: Tensor) -> Tensor:
-        return self._embedding(encoder)(ids)
+        embedding = partial(embed, encoder.backbone.token_table, self.vectors(encoder))
+        return *encoder.backbone.frame(texts, encoder.special, min_length), embedding
 
     def nearest_words(self, encoder: TextEncoder) -> list[list[list[str]]]:
         tokenizer: Any = encoder.tokenizer
@@ -180,9 +162,6 @@ class InputTokens(Context):
 
     def as_saved(self, encoder: TextEncoder) -> Tensor:
         return self.vectors(encoder).detach().float()
-
-    def _embedding(self, encoder: TextEncoder) -> partial[Tensor]:
-        return partial(embed, encoder.backbone.token_table, self.vectors(encoder))
 
     def _around(self, prompt: int) -> tuple[TokenIds, TokenIds]:
         """The ids before and after a name. Id −1−i stands for the i-th context token."""

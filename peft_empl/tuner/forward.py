@@ -150,10 +150,10 @@ def text_forward(
     names, view = model.described(_names_in(model, input_ids), None)
     context = model.context(view)
     texts = [text for name in names for text in name.texts]
-    ids, pooled = context.frame(model.text, texts, min_length=input_ids.shape[-1])
+    ids, pooled, embed = context.frame(model.text, texts, min_length=input_ids.shape[-1])
     up_to_end = torch.arange(ids.shape[1], device=ids.device) <= pooled[:, None]
     mask = up_to_end.long() if backbone.causal and attention_mask is not None else None
-    with embedding_by(backbone, lambda: context.embed(model.text, ids)):
+    with embedding_by(backbone, lambda: embed(ids)):
         output = stock(ids.clamp(min=0), mask, None, return_dict=True, **options)
     at_pooled = (torch.arange(len(ids)), pooled)
     if (states := context.pooled_states(model.text, texts)) is not None:
@@ -163,7 +163,7 @@ def text_forward(
 
     if len(ids) > len(names):
         # With these weights the mean points the same way as the mean of the unit features.
-        lengths = backbone.features_of_pooler_output(output.pooler_output).norm(dim=-1)
+        lengths = backbone.project(output.last_hidden_state[at_pooled]).norm(dim=-1)
         by_name = lengths.split([len(name.texts) * context.num_prompts for name in names])
         weights = [F.normalize(1 / own, p=1, dim=0) for own in by_name]
         output = type(output)(**{key: _mean_by_name(value, weights) for key, value in output.items()})

@@ -30,8 +30,8 @@ def unrolled_on_the_stock_layer(base, model, images, noises, moves, second_order
     """The mean energy by plain autograd, with transformers' own last layer run at every position."""
     adapter, bare = active_model(model), model.get_base_model()
     tower, config = bare.text_model, adapter.config
-    ids, pooled = adapter.context().frame(adapter.text, NAMES)
-    with embedding_by(adapter.backbone, lambda: adapter.context().embed(adapter.text, ids)):
+    ids, pooled, embed = adapter.context().frame(adapter.text, NAMES)
+    with embedding_by(adapter.backbone, lambda: embed(ids)):
         before_last = type(tower).forward(tower, ids.clamp(min=0), output_hidden_states=True).hidden_states[-2]
     is_pooled = (torch.arange(ids.shape[1]) == pooled[:, None])[..., None]
     mask = torch.full((1, 1, ids.shape[1], ids.shape[1]), -torch.inf).double().triu(1) if base.is_clip else None

@@ -98,7 +98,7 @@ def test_proda_adds_a_tenth_of_the_orthogonality(clip):
 
 def test_mixed_positions_are_a_quarter_a_quarter_and_a_half(clip):
     model = active_model(clip.adapted(num_prompts=32, num_virtual_tokens=16, class_position="mixed"))
-    ids, _ = model.context().frame(model.text, [(5,)])
+    ids, *_ = model.context().frame(model.text, [(5,)])
     assert (ids == 5).nonzero()[:, 1].tolist() == [1] * 8 + [9] * 8 + [17] * 16
 
 
