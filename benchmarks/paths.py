@@ -24,9 +24,7 @@ from tables import print_by_set
 from peft_empl import PromptClassifier
 from peft_empl.adapter.opening import open_model
 from peft_empl.backbones.engines import Engine, has_bfloat16_units, has_int8_units
-from peft_empl.backbones.extras import import_extra
-from peft_empl.backbones.graphs import INPUT, write_onnx
-from peft_empl.backbones.runtimes import INT8_IMAGES_A_THREAD
+from peft_empl.backbones.runtimes import INPUT, INT8_IMAGES_A_THREAD, import_extra, write_onnx
 from peft_empl.data.features import MANY_FILES
 from peft_empl.data.images import open_image
 from peft_empl.export import script

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field, TypeAdapter, ValidationError
 
 Checked = TypeVar("Checked")
+_adapter = cache(TypeAdapter)
 
 
 def within(low: float, high: float) -> Any:
@@ -35,8 +36,3 @@ def check(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
         raise ValueError(
             f"`{place}` {rule.replace('a integer', 'a whole number')}; got {error['input']!r:.60}."
         ) from None
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)

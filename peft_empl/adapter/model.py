@@ -25,8 +25,7 @@ from ..losses.terms import loss_terms
 from ..prompts.context import Context
 from ..prompts.encoder import TextEncoder, mean_over_texts
 from ..prompts.kinds import combine
-from ..prompts.names import ClassName, check_distinct, read_alike, read_name
-from ..prompts.negation import texts_of_negations
+from ..prompts.names import ClassName, check_distinct, read_alike, read_name, texts_of_negations
 from ..prompts.unseen import unseen_candidates
 from ..settings import MAX_CLASSES, MAX_SAMPLES
 from .adapter import Adapter

@@ -4,8 +4,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .base import Backbone, SpecialTokens, TokenId, TokenIds
-from .clip import ClipBackbone
-from .siglip import SiglipBackbone
+from .families import ClipBackbone, SiglipBackbone
 
 FAMILIES: list[type[Backbone]] = [ClipBackbone, SiglipBackbone]
 

@@ -1,5 +1,6 @@
 """What the rest of the package needs from a model, whatever its family."""
 
+import copy
 import math
 import re
 import threading
@@ -7,14 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-from .tower import ImageTower, mean_token
 
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**24)]
 TokenIds = tuple[int, ...]
@@ -30,13 +30,51 @@ class SpecialTokens:
     pad: TokenId
 
 
+class ImageTower(nn.Module):
+    """`image_features` as a module, which can be converted or exported. It shares the model's weights."""
+
+    def __init__(self, model: PreTrainedModel, blocks: Sequence[int]) -> None:
+        super().__init__()
+        self.vision, self.blocks = model.vision_model, tuple(blocks)
+
+    def embed(self, pixel_values: Tensor) -> Tensor:
+        return self.vision.embeddings(pixel_values)
+
+    def last_block(self, tokens: Tensor) -> Tensor:
+        """A family may leave out the tokens that `pool` does not read."""
+        return self.vision.encoder.layers[-1](tokens, None)
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        return self.vision.head(self.vision.post_layernorm(tokens))
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        layers, means = self.vision.encoder.layers, []
+        tokens = self.embed(pixel_values.to(self.vision.post_layernorm.weight))
+        for number, layer in enumerate(layers, 1):
+            if number in self.blocks:
+                tokens = layer(tokens, None)
+                means.append(mean_token(tokens))
+            else:
+                tokens = self.last_block(tokens) if number == len(layers) else layer(tokens, None)
+        return torch.cat([self.pool(tokens).float(), *means], 1)
+
+    def converted(self, dtype: torch.dtype) -> Self:
+        """A copy that leaves the model's own weights as they are."""
+        weights = {id(weight): nn.Parameter(weight.to(dtype), requires_grad=False) for weight in self.parameters()}
+        return copy.deepcopy(self, weights).eval()
+
+
+def mean_token(tokens: Tensor) -> Tensor:
+    return F.layer_norm(tokens.float(), tokens.shape[-1:]).mean(1)
+
+
 class Backbone(ABC):
     """A view of a dual model or a text model. It holds no state of its own."""
 
     model_types: ClassVar[tuple[str, ...]]
     output_class: ClassVar[Any]
     attention_class: ClassVar[type]
-    tower_class: ClassVar[type[ImageTower]]
+    tower_class: ClassVar[type[ImageTower]] = ImageTower
     #: A causal tower pools at the end token and ignores what follows it. Any other pools at its last position.
     causal: ClassVar[bool]
 

@@ -24,9 +24,6 @@ from .base import Backbone
 
 Embed = Callable[[Tensor], Tensor]
 
-# Up to this many distinct tokens, one masked attention over them all is cheaper than laying each text out again.
-FEW_TOKENS = 512
-
 
 class NoTextTowerError(RuntimeError):
     """The model was loaded without the text tower's layers."""
@@ -129,16 +126,6 @@ def _stock_tower(backbone: Backbone, ids: Tensor, embed: Embed) -> tuple[Tensor,
     return output.hidden_states[-2], output.last_hidden_state
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """Each tensor is (..., tokens, heads, head width). The mask is added to the scores."""
-    # At these lengths plain products beat the fused kernel, whose backward pass is slow in bfloat16 on a CPU.
-    query, key, value = (tensor.transpose(-3, -2) for tensor in (query, key, value))
-    scores = query @ key.mT
-    if mask is not None:
-        scores = scores + mask.to(scores.dtype)
-    return (scores.softmax(-1) @ value).transpose(-3, -2)
-
-
 class _AllPositions:
     """Converts between a (texts, length) grid and the flat list of tokens that the linear layers see."""
 
@@ -147,7 +134,13 @@ class _AllPositions:
         self.mask: Tensor | None = None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self.pack(_attend(self.unpack(query), self.unpack(key), self.unpack(value), self.mask))
+        """Each is (tokens, heads, head width)."""
+        # At these lengths plain products beat the fused kernel, whose backward pass is slow in bfloat16 on a CPU.
+        query, key, value = (self.unpack(tensor).transpose(1, 2) for tensor in (query, key, value))
+        scores = query @ key.mT
+        if self.mask is not None:
+            scores = scores + self.mask.to(scores.dtype)
+        return self.pack((scores.softmax(-1) @ value).transpose(1, 2))
 
     def pack(self, grid: Tensor) -> Tensor:
         return grid.flatten(0, 1)
@@ -174,18 +167,7 @@ class _SharedPrefixes(_AllPositions):
                 token_of_cell.append(token)
         self.cell_of_token = torch.tensor(cell_of_token, device=ids.device)
         self.token_of_cell = torch.tensor(token_of_cell, device=ids.device)
-
-        count, length = len(cell_of_token), ids.shape[1]
-        self.attends_packed = count <= FEW_TOKENS
-        if self.attends_packed:  # a token sees those on its own text's path
-            grid, (later, earlier) = self.token_of_cell.view_as(ids), torch.tril_indices(length, length)
-            self.mask = torch.full((count, count), -torch.inf, device=ids.device)
-            self.mask[grid[:, later], grid[:, earlier]] = 0
-        else:
-            self.mask = torch.full((length, length), -torch.inf, device=ids.device).triu(1)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _attend(query, key, value, self.mask) if self.attends_packed else super().attend(query, key, value)
+        self.mask = torch.full((ids.shape[1], ids.shape[1]), -torch.inf, device=ids.device).triu(1)
 
     def pack(self, grid: Tensor) -> Tensor:
         return super().pack(grid).index_select(0, self.cell_of_token)

@@ -1,17 +1,18 @@
 """The ways to run the image tower, and the choice among them. Only those in float32 are exact."""
 
+import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import BaseImageProcessor
 
 from . import int8
 from .base import Backbone
-from .extras import import_extra
-from .fused import fuse, fuses_bfloat16, speed_up_gelu
 from .identity import revision_stamp
-from .runtimes import Run, float_tower, int8_tower
+from .runtimes import Run, float_tower, import_extra, int8_tower
 
 BACKENDS = ("torch", "openvino")
 # Below this width, converting the weights costs more than the faster products save.
@@ -35,6 +36,10 @@ def bfloat16_pays(backbone: Backbone) -> bool:
 def _is_wide_float32(backbone: Backbone) -> bool:
     weight = backbone.token_embedding.weight
     return weight.dtype == torch.float32 and weight.shape[1] >= MIN_WIDTH_FOR_BFLOAT16
+
+
+def _onednn_has_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def has_int8_units() -> bool:
@@ -91,10 +96,12 @@ class Engine:
             return float_tower(backbone, blocks, self.dtype)
         tower, device = backbone.tower(blocks).converted(self.dtype), backbone.device
         layers, activation = tower.vision.encoder.layers, tower.vision.config.hidden_act
-        if self.dtype == torch.bfloat16 and device.type == "cpu" and has_bfloat16_units(device) and fuses_bfloat16():
+        is_cpu = device.type == "cpu"
+        if is_cpu and self.dtype == torch.bfloat16 and has_bfloat16_units(device) and _onednn_has_bfloat16():
             fuse(layers, activation)
-        elif self.dtype == torch.float32 and device.type == "cpu":
-            speed_up_gelu(layers, activation)
+        elif is_cpu and self.dtype == torch.float32 and activation == "gelu_pytorch_tanh":
+            for block in layers:  # in float32, oneDNN's layers are slower than torch's own
+                block.mlp.activation_fn = SigmoidGelu()
         return tower
 
 
@@ -106,16 +113,12 @@ def choose_engine(backbone: Backbone, dtype: str | torch.dtype | None, backend: 
         return _int8_engine(backend)
     precision = torch.bfloat16 if dtype is None and bfloat16_pays(backbone) else backbone.model.dtype
     if backend != "openvino":
-        is_own = precision in (torch.float32, torch.float64) and not (dtype is None and _float32_copy_pays(backbone))
-        return None if is_own else Engine("torch", precision)
+        copy_pays = dtype is None and _is_wide_float32(backbone) and backbone.device.type == "cpu"
+        return Engine("torch", precision) if copy_pays or precision not in (torch.float32, torch.float64) else None
     import_extra("openvino", "openvino")
     if backbone.device.type != "cpu" or precision not in (torch.float32, torch.bfloat16):
         raise ValueError("The openvino backend runs in float32, bfloat16 or int8, and on the CPU: pass `--device cpu`.")
     return Engine("openvino", precision)
-
-
-def _float32_copy_pays(backbone: Backbone) -> bool:
-    return _is_wide_float32(backbone) and backbone.device.type == "cpu"
 
 
 def _int8_engine(backend: str | None) -> Engine:
@@ -125,3 +128,40 @@ def _int8_engine(backend: str | None) -> Engine:
     runtime = backend or ("openvino" if has_int8_units() else "onnxruntime")
     import_extra(runtime, "int8")
     return Engine(runtime, torch.int8)
+
+
+# Faster forms of a block's layers on a CPU, as `torch.compile` would give, without its compiler or its wait
+
+
+class PackedLinear(nn.Module):
+    """On oneDNN. Its weight is laid out once, not on every call, and its bias and GELU cost no pass of their own."""
+
+    def __init__(self, linear: nn.Linear, gelu: bool) -> None:
+        super().__init__()
+        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight), linear.bias
+        self.activation: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(tokens, self.packed, self.bias, *self.activation)
+
+
+class SigmoidGelu(nn.Module):
+    """GELU's tanh form, by (1 + tanh z) / 2 = sigmoid 2z: torch's sigmoid is much the faster. It works in place."""
+
+    SLOPE = 2 * math.sqrt(2 / math.pi)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        for tokens in batch:  # one image's stay in the CPU's cache
+            tokens *= tokens.square().mul_(0.044715 * self.SLOPE).add_(self.SLOPE).mul_(tokens).sigmoid_()
+        return batch
+
+
+def fuse(blocks: Iterable[Any], activation: str) -> None:
+    """In place. A layer of any other kind, such as one with a LoRA, stays as it is."""
+    for block in blocks:
+        for parent in (block.self_attn, block.mlp):
+            for name, layer in parent.named_children():
+                if type(layer) is nn.Linear:
+                    if gelu := name == "fc1" and activation == "gelu_pytorch_tanh":
+                        parent.activation_fn = nn.Identity()
+                    setattr(parent, name, PackedLinear(layer, gelu))

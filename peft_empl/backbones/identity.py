@@ -11,7 +11,6 @@ from transformers.utils import cached_file
 
 from ..cache import TensorCache, digest
 from .base import Backbone
-from .hub import commit_of
 
 # A probe's numbers have unit variance. Rounding the weights to bfloat16 moves them by about 0.002.
 PROBE_TOLERANCE = 0.03
@@ -91,7 +90,6 @@ def text_fingerprint_by_files(backbone: Backbone, revision: str | None, checked_
     """
     model, notes = backbone.model, TensorCache("responses")
     try:
-        revision = commit_of(model) or revision
         folder = Path(cached_file(model.name_or_path, "config.json", revision=revision, local_files_only=True)).parent
         files = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
         stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BaseImageProcessor
 
-from .tower import ImageTower
+from .base import ImageTower
 
 #: Part of the cache keys: raise it whenever this file starts to give other features.
 VERSION = "2"

@@ -1,13 +1,19 @@
-"""Opening a base model, its processor and its tokenizer by name."""
+"""Opening a base model, its processor and its tokenizer by name, from a folder, the Hub or its cache."""
 
 import logging
+import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate.utils import patch_environment
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -17,18 +23,23 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
 )
+from transformers.modeling_utils import load_state_dict
 
 from ..messages import counted, some
 from . import TokenIds, family_of
 from .engines import check_int8_device, is_int8
-from .hub import COMMIT_ATTRIBUTE, cached_commit, source_options, split_revision
-from .hub import commit_of as commit_of
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 ZERO_SHOT_TEXT = "a photo of a"
 
 Device = str | torch.device | None
 Precision = str | torch.dtype | None
+CONFIG_FILE = "config.json"
+SECONDS_TO_ANSWER, SECONDS_BEFORE_ASKING_AGAIN = 2, 30
+#: Set on a model that we load.
+COMMIT_ATTRIBUTE = "_peft_empl_commit"
+
+_silent_since: dict[str, float] = {}
 
 
 def load_base_model(
@@ -156,3 +167,84 @@ def _has_words(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+# Whether to ask the Hub or its cache, and which commit a model's weights came from
+
+
+def split_revision(name: str, revision: str | None = None) -> tuple[str, str | None]:
+    """A folder's whole path, by which an adapter finds it from anywhere, or the two halves of `ID@REVISION`."""
+    if os.path.isdir(folder := os.path.expanduser(name)):
+        return os.path.realpath(folder), None
+    repo_id, _, named = name.partition("@")
+    return repo_id, named or revision
+
+
+def source_options(name: str, revision: str | None) -> dict[str, Any]:
+    """`revision` and `local_files_only`, for a load. With no network, the libraries would retry for minutes."""
+    if os.path.isdir(name) or not (snapshots := _snapshots(name)) or _hub_answers(name, revision):
+        return {"revision": revision, "local_files_only": False}
+    if revision is None and not (_cache_of(name) / "refs" / "main").exists():  # it was only ever loaded by its commit
+        revision = snapshots[0].name
+    return {"revision": revision, "local_files_only": True}
+
+
+def cached_commit(name: str, revision: str | None) -> str | None:
+    """The commit that the revision stood for when it was last loaded. None for a folder."""
+    found = None if os.path.isdir(name) else try_to_load_from_cache(name, CONFIG_FILE, revision=revision)
+    return Path(found).parent.name if isinstance(found, str) else None
+
+
+def commit_of(model: PreTrainedModel) -> str | None:
+    """The Hub commit of a model's weights. None for a folder, and for weights that are in no cached commit."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not (name := model.name_or_path) or os.path.isdir(name):
+        return None
+    if known := getattr(model, COMMIT_ATTRIBUTE, None) or getattr(model.config, "_commit_hash", None):
+        return known
+    # Recent transformers keeps no record, and the user may have asked for any revision.
+    if not (snapshots := _snapshots(name)):
+        return None
+    main, weights = cached_commit(name, None), model.state_dict()
+    snapshots.sort(key=lambda snapshot: snapshot.name != main)
+    return next((snapshot.name for snapshot in snapshots if _holds(snapshot, weights)), None)
+
+
+def _hub_answers(repo_id: str, revision: str | None) -> bool:
+    """One request, with no retry."""
+    silent_since = _silent_since.get(constants.ENDPOINT)
+    if constants.HF_HUB_OFFLINE or (silent_since and time.monotonic() < silent_since + SECONDS_BEFORE_ASKING_AGAIN):
+        return False
+    try:
+        get_hf_file_metadata(hf_hub_url(repo_id, CONFIG_FILE, revision=revision), timeout=SECONDS_TO_ANSWER)
+    except EntryNotFoundError:
+        return True
+    except HfHubHTTPError as error:
+        # It is down, or no longer has what the cache has. For anything else, let the load report its answer.
+        return error.response.status_code < 429 and cached_commit(repo_id, revision) is None
+    except Exception:  # the HTTP library's own kinds, which differ between the client's versions
+        _silent_since[constants.ENDPOINT] = time.monotonic()
+        return False
+    return True
+
+
+def _cache_of(repo_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *repo_id.split("/")]))
+
+
+def _snapshots(repo_id: str) -> list[Path]:
+    """The cached commits, the newest first."""
+    return sorted((_cache_of(repo_id) / "snapshots").glob("*"), key=lambda path: -path.stat().st_mtime_ns)
+
+
+def _holds(snapshot: Path, weights: dict[str, Tensor]) -> bool:
+    """Whether the tensors that both have begin alike. A text model alone may lack its prefix."""
+    files = list(snapshot.glob("*.safetensors")) or snapshot.glob("pytorch_model*.bin")
+    alike = [
+        torch.equal(own[:1].cpu(), saved[:1].to(own.dtype))
+        for file in files
+        for key, saved in load_state_dict(str(file)).items()
+        if (own := weights.get(key, weights.get(key.removeprefix("text_model.")))) is not None
+        if own.is_floating_point() and own.ndim and saved.ndim and not own.is_meta
+    ]
+    return bool(alike) and all(alike)

@@ -1,34 +1,76 @@
 """The image tower outside torch. Converting it takes a while, so each converted tower is kept in the cache."""
 
 import hashlib
+import logging
+import os
 import shutil
 import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import BaseImageProcessor
 
 from ..cache import TensorCache, cache_root, digest, warn_of_no_cache
 from ..writing import drafting
 from . import int8
 from .base import Backbone
-from .extras import import_extra
-from .graphs import INPUT, write_onnx
 from .identity import fingerprint
 
+INPUT = "pixel_values"
+OPSET = 20
+#: The most that one protobuf holds, less room for the nodes.
+MAX_BYTES_IN_ONE_FILE = 2_000_000_000
 # Scaling takes several passes over the activations, which for so few images stay in the CPU's cache.
 INT8_IMAGES_A_THREAD = 2
 
 #: From a batch of pixels to raw features.
 Run = Callable[[Tensor], Tensor]
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """An optional dependency, with its telemetry off."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # OpenVINO then uses a stub
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ValueError(f"This needs {module}: run `pip install 'peft-empl[{extra}]'`.") from error
+
+
+@torch.no_grad()
+def write_onnx(module: nn.Module, example: Tensor, outputs: Sequence[str], file: Path) -> None:
+    """For any batch size. Above 2 GB, the weights go into a second file beside it."""
+    onnxscript = import_extra("onnxscript", "export")
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):  # older exporters print
+        program = torch.onnx.export(
+            module.eval(),
+            (example,),
+            input_names=[INPUT],
+            output_names=list(outputs),
+            dynamic_shapes=({0: "images"},),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # the exporter notes each node's stack trace, with this machine's paths
+    program.model.graph.metadata_props.clear()
+    weights = [value.const_value for value in program.model.graph.initializers.values()]
+    if sum(weight.nbytes for weight in weights if weight is not None) > MAX_BYTES_IN_ONE_FILE:
+        program.save(file, external_data=True)
+    else:  # not `program.save`, which splits from 1,536 MiB on
+        onnxscript.ir.save(program.model, file)
 
 
 def float_tower(backbone: Backbone, blocks: Sequence[int], dtype: torch.dtype) -> Run:
@@ -48,27 +90,22 @@ def float_tower(backbone: Backbone, blocks: Sequence[int], dtype: torch.dtype) -
 
 def int8_tower(backbone: Backbone, blocks: Sequence[int], processor: BaseImageProcessor, runtime: str) -> Run:
     """Either runtime reads the same graph."""
-    run = _int8_graph(backbone, blocks, processor, _in_openvino if runtime == "openvino" else _in_onnxruntime)
-    size = INT8_IMAGES_A_THREAD * torch.get_num_threads()
-    return lambda pixels: torch.cat([run(some) for some in pixels.split(size)])
-
-
-def _int8_graph(
-    backbone: Backbone, blocks: Sequence[int], processor: BaseImageProcessor, load: Callable[[Path], Run]
-) -> Run:
+    load = _in_openvino if runtime == "openvino" else _in_onnxruntime
     folder = _folder(backbone, blocks, f"int8 {int8.VERSION} {processor.image_mean} {processor.image_std}")
     if _is_whole(folder):
-        return load(folder / "tower.onnx")
-
-    import_extra("onnxscript", "int8")
-    print("Converting the image tower to int8, once.", file=sys.stderr, flush=True)
-    pixels = int8.sample_pixels(processor)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # the cache may be read-only
-        file = Path(scratch, "tower", "tower.onnx")
-        file.parent.mkdir()
-        write_onnx(int8.quantised(backbone.tower(blocks), [pixels]), pixels, ["features"], file)
-        _keep(folder, lambda draft: shutil.copytree(file.parent, draft))
-        return load(file)
+        run = load(folder / "tower.onnx")
+    else:
+        import_extra("onnxscript", "int8")
+        print("Converting the image tower to int8, once.", file=sys.stderr, flush=True)
+        pixels = int8.sample_pixels(processor)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # the cache may be read-only
+            file = Path(scratch, "tower", "tower.onnx")
+            file.parent.mkdir()
+            write_onnx(int8.quantised(backbone.tower(blocks), [pixels]), pixels, ["features"], file)
+            _keep(folder, lambda draft: shutil.copytree(file.parent, draft))
+            run = load(file)
+    size = INT8_IMAGES_A_THREAD * torch.get_num_threads()
+    return lambda pixels: torch.cat([run(some) for some in pixels.split(size)])
 
 
 def _in_openvino(graph: Any, dtype: torch.dtype = torch.float32) -> Run:

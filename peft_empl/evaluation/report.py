@@ -15,7 +15,7 @@ from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Figure, Result
 from ..data.features import FeatureSet
 from ..heads.tags import best_threshold
-from ..losses.learners import ranking_loss
+from ..losses.terms import ranking_loss
 from ..numerics import unit
 from ..prompts.names import ClassList
 from .metrics import Classification, consistency_rate, jackknife, multi_label_metrics, tag_metrics, wilson

@@ -18,10 +18,9 @@ from ..adapter.model import AdaptedModel
 from ..adapter.storage.card import LISTED_CLASSES, is_on_hub, public_name, template
 from ..adapter.storage.files import commit, name_of, reader_of
 from ..adapter.storage.notes import Read
-from ..backbones.extras import import_extra
-from ..backbones.graphs import write_onnx
+from ..backbones.base import ImageTower
 from ..backbones.int8 import quantised
-from ..backbones.tower import ImageTower
+from ..backbones.runtimes import import_extra, write_onnx
 from ..data.features import ImageEncoder
 from ..data.images import ImageSource, open_image, path_of
 from ..heads.filter import answering

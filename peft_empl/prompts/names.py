@@ -20,6 +20,10 @@ Tokens = Annotated[tuple[TokenId, ...], Field(min_length=1)]
 # As in "hot-dog", "St. Bernard" and "men's", but not in "A-" or "1.5".
 _MERE_PUNCTUATION = re.compile(r"(?<=[^\W\d])(?:[-'\u2019.,](?=[^\W\d]|\s)|\.$)")
 _NUMBERED = ("class", "label", "item", "type", "category", "group", "product", "code")
+EVERYTHING_ELSE = "other"
+#: A word of negation stands alone, or at the start runs into the next, as in "nothotdog".
+_NEGATION = re.compile(r"(?:^|(?<= ))(without|not|non|no)(?= )|^(without|not|non|no)")
+_FILLERS = {"a", "an", "the", "with", "has", "is"}
 
 
 @dataclass(frozen=True)
@@ -158,3 +162,26 @@ class ClassList:
             name if name.descriptions or place is None else replace(name, descriptions=self.names[place].descriptions)
             for name, place in zip(names, self.find(names), strict=True)
         ]
+
+
+def texts_of_negations(labels: Sequence[str]) -> dict[str, str]:
+    """For each label that negates another, what is left of it: "face" for `face_without_mask`, and else "other".
+
+    CLIP and SigLIP do not read a negation: "not a dog" matches a dog as well as "a dog" does.
+    """
+    words = {label: read_as_words(label).replace("-", " ") for label in labels}
+    stems = set(map(_stem, words.values()))
+    texts = {}
+    for label, text in words.items():
+        for found in _NEGATION.finditer(text):
+            before, after = text[: found.start()], text[found.end() :]
+            # Among many classes, "no parking" is a thing of its own, and so is "notebook".
+            is_sure = len(labels) == 2 or found[1] not in (None, "no")
+            if is_sure and _stem(after) and _stem(before + after) in stems:
+                texts[label] = before.strip() or EVERYTHING_ELSE
+    taken = [*texts.values(), *words.values()]
+    return {label: text for label, text in texts.items() if taken.count(text) == 1}
+
+
+def _stem(text: str) -> str:
+    return "".join(word for word in text.split() if word not in _FILLERS).removesuffix("s")

@@ -18,7 +18,7 @@ from ..data.features import FeatureSet, ImageEncoder
 from ..data.labelled import LabelledImages
 from ..heads.classes import ClassModel
 from ..heads.regression import draw_features
-from ..losses.learners import class_logits
+from ..losses.terms import class_logits
 from ..prompts.kinds import combine, has_input_tokens
 from ..prompts.names import ClassName
 from ..settings import Settings, preset

@@ -4,12 +4,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import ImageClassifierOutput
 from transformers.utils import ModelOutput
 
@@ -18,15 +19,15 @@ from ..backbones import Backbone
 from ..backbones.encoder import embedding_by
 from ..heads.filter import answering
 from ..heads.tags import TagHead
-from ..losses.learners import ranking_loss
+from ..losses.terms import ranking_loss
 from ..numerics import unit
 from ..prompts.names import ClassName
 from .live import LiveModel
-from .stock import name_outputs
 
 VISION_OPTIONS = {"interpolate_pos_encoding", "output_hidden_states", "output_attentions"}
 STOCK_OUTPUTS = ("return_loss", "output_hidden_states", "output_attentions")
 TEMPLATE_TOKENS = 3
+LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
 
 
 @dataclass
@@ -239,12 +240,45 @@ def _check_texts(model: LiveModel, names: Sequence[ClassName], with_labels: bool
 
 
 def install(backbone: Backbone) -> None:
+    """The Trainer looks for `labels` in the signature of the class's `forward`, so a dual model gets a subclass."""
+    model = backbone.model
     backbone.text_model.forward = partial(text_forward, backbone, backbone.text_model.forward)
     if backbone.is_dual:
-        backbone.model.forward = partial(dual_forward, backbone, backbone.model.forward)
+        model.forward = partial(dual_forward, backbone, model.forward)
+        model.stock_labels = {name: getattr(model.config, name) for name in LABEL_SETTINGS}
+        model.__class__ = _with_labels(model.__class__)
 
 
 def uninstall(backbone: Backbone) -> None:
-    for module in {backbone.text_model, backbone.model}:
+    model = backbone.model
+    for module in {backbone.text_model, model}:
         if getattr(module.forward, "func", None) in (text_forward, dual_forward):
             module.forward = module.forward.args[1]
+    if hasattr(model, "stock_labels"):
+        model.config.update(vars(model).pop("stock_labels"))
+        model.__class__ = type(model).__base__
+
+
+def name_outputs(backbone: Backbone, labels: Sequence[str], are_tags: bool) -> None:
+    config = backbone.model.config
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: index for index, label in enumerate(labels)}
+    config.problem_type = "multi_label_classification" if are_tags else None
+
+
+@cache
+def _with_labels(stock: type) -> type:
+    def forward(self: PreTrainedModel, *args: Any, labels: Tensor | None = None, **options: Any) -> Any:
+        return self.forward(*args, labels=labels, **options)  # the instance's own
+
+    members = {
+        "forward": forward,
+        "accepts_loss_kwargs": False,  # the loss is a mean, which the Trainer must divide under gradient accumulation
+        "__module__": stock.__module__,  # with the name, this is what a saved adapter records
+        "__reduce_ex__": lambda self, _: (_blank, (stock,), self.__getstate__()),
+    }
+    return type(stock.__name__, (stock,), members)
+
+
+def _blank(stock: type) -> PreTrainedModel:
+    return object.__new__(_with_labels(stock))

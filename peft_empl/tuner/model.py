@@ -20,7 +20,7 @@ from ..backbones import Backbone, backbone_of, check_whole
 from ..backbones.loading import commit_of, find_tokenizer
 from ..prompts.names import ClassList
 from ..settings import checked_settings, warn_of_idle
-from . import forward, stock
+from . import forward
 from .live import EMPLLayer, LiveModel
 
 
@@ -59,7 +59,6 @@ class EMPLModel(BaseTuner):
             setattr(parent, target_name, layer)
             forward.install(backbone)
             if backbone.is_dual:
-                stock.make_classifier(backbone.model)
                 _name_outputs(backbone, config)
 
     def _enable_peft_forward_hooks(self, *_: object, **options: object) -> AbstractContextManager[None]:
@@ -97,9 +96,7 @@ class EMPLModel(BaseTuner):
 
     def _unload_and_optionally_merge(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = super()._unload_and_optionally_merge(*args, **kwargs)
-        forward.uninstall(backbone := backbone_of(model))
-        if hasattr(backbone.model, "stock_labels"):
-            stock.restore(backbone.model)
+        forward.uninstall(backbone_of(model))
         return model
 
     @classmethod
@@ -149,7 +146,7 @@ def _name_outputs(backbone: Backbone, config: EMPLConfig) -> None:
     records = records_of(config)
     classes = ClassList(name for part in records.parts for name in part.classes)
     if classes.names and len({part.view for part in records.parts}) == 1:
-        stock.name_outputs(backbone, [name.label for name in classes.names], records.multi_label)
+        forward.name_outputs(backbone, [name.label for name in classes.names], records.multi_label)
 
 
 def _check_same_images(name: str, present: Tensors, incoming: Tensors) -> None:

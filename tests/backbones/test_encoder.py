@@ -11,7 +11,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from peft_empl.backbones import encoder
 from peft_empl.tuner.live import active_model
 
 
@@ -46,8 +45,7 @@ def assert_same_features_and_gradient(base, model, stock, names, position):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_features_and_gradients_are_the_stock_models(base, seed, monkeypatch):
-    monkeypatch.setattr(encoder, "FEW_TOKENS", 10_000 * (seed % 2))  # CLIP's two ways to attend
+def test_features_and_gradients_are_the_stock_models(base, seed):
     draw = random.Random(seed)
     position = ["front", "middle", "end"][seed % 3]
     model = base.adapted(

@@ -13,7 +13,7 @@ from tiny import CLASSES, ROOT, picture, rows, write_folder
 from peft_empl import PromptClassifier, fit
 from peft_empl.adapter.opening import as_adapter, open_model
 from peft_empl.backbones import backbone_of, engines
-from peft_empl.backbones.fused import PackedLinear, fuse
+from peft_empl.backbones.engines import PackedLinear, fuse
 from peft_empl.cache import cache_size
 
 IMAGES = [picture(name, 99) for name in CLASSES]

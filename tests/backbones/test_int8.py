@@ -12,7 +12,7 @@ from tiny import CLASSES, picture, rows, write_folder
 from torch import nn
 
 from peft_empl import PromptClassifier, fit
-from peft_empl.backbones import backbone_of, engines, graphs, int8
+from peft_empl.backbones import backbone_of, engines, int8, runtimes
 from peft_empl.cache import cache_root, cache_size, clear_cache
 
 IMAGES = [picture(name, 99) for name in CLASSES]
@@ -81,7 +81,7 @@ def test_the_tower_is_converted_once_and_again_if_it_is_damaged(clip, other_clip
         content = file.read_bytes()
         middle = content.rindex(b"vision.post_layernorm.weight") + 60
         file.write_bytes(content[:middle] + bytes(16) + content[middle + 16 :])
-    monkeypatch.setattr(graphs, "MAX_BYTES_IN_ONE_FILE", 0)  # as for a very large tower
+    monkeypatch.setattr(runtimes, "MAX_BYTES_IN_ONE_FILE", 0)  # as for a very large tower
     assert torch.equal(embed(clip), expected)
     assert list(towers.glob("*/tower.onnx.data"))
 

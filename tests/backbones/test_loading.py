@@ -16,8 +16,7 @@ from tiny import rows
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from peft_empl import PromptClassifier, add, compose
-from peft_empl.backbones import backbone_of
-from peft_empl.backbones import hub as hub_module
+from peft_empl.backbones import backbone_of, loading
 from peft_empl.backbones.identity import fingerprint, reduced_precision
 from peft_empl.backbones.loading import commit_of, find_tokenizer, load_base_model, load_processor
 
@@ -25,7 +24,7 @@ from peft_empl.backbones.loading import commit_of, find_tokenizer, load_base_mod
 @pytest.fixture(autouse=True)
 def _forget_earlier_hubs(monkeypatch):
     monkeypatch.setattr(transformers.utils.hub, "_hf_api", None, raising=False)  # it keeps its first endpoint
-    monkeypatch.setattr(hub_module, "_silent_since", {})
+    monkeypatch.setattr(loading, "_silent_since", {})
 
 
 def files_of(base):

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from tiny import context_of
 
 from peft_empl.backbones.encoder import embedding_by
-from peft_empl.losses.energy import chain_over
-from peft_empl.losses.langevin import energy
+from peft_empl.losses.energy import chain_over, energy
 from peft_empl.tuner.live import active_model
 
 NAMES = [(5,), (6, 7), (8, 9, 10), (11,), (12, 13)]
@@ -62,7 +61,7 @@ def unrolled_on_the_stock_layer(base, model, images, noises, moves, second_order
 @pytest.mark.parametrize(("moves", "second_order"), [("all", True), ("unseen", True), ("all", False)])
 def test_the_gradient_equals_autograd_through_the_unrolled_chain(base, moves, second_order):
     settings = {"chain_moves": moves, "chain_step_size": 1.5, "chain_noise": 0.01, "energy_temperature": 2.0}
-    model = base.adapted(torch.float64, chain_steps=4, **settings)
+    model = base.adapted(torch.float64, chain_steps=4, second_order=second_order, **settings)
     adapter, context = active_model(model), context_of(model)
     context.data = context.data.double()
     images, noises = torch.randn(2, adapter.backbone.feature_size).double(), []
@@ -72,7 +71,7 @@ def test_the_gradient_equals_autograd_through_the_unrolled_chain(base, moves, se
         return noises[-1]
 
     chain, hidden, shared = chain_of(adapter)
-    ours = chain.mean_energy(images, hidden, shared, normal, second_order)
+    ours = chain.mean_energy(images, hidden, shared, normal)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # the others have no second derivative
         oracle, other_order = (
             unrolled_on_the_stock_layer(base, model, images, noises, moves, order)
@@ -113,9 +112,9 @@ def test_images_that_take_turns_give_the_same_energy_and_gradient(base, monkeypa
 
     def energy_and_gradient():
         chain, hidden, shared = chain_of(adapter)
-        value = chain.mean_energy(images, hidden, shared, torch.zeros_like, True)
+        value = chain.mean_energy(images, hidden, shared, torch.zeros_like)
         return value, torch.autograd.grad(value, context_of(model))
 
     together = energy_and_gradient()
-    monkeypatch.setattr("peft_empl.losses.langevin.PAIRS_AT_ONCE", 2 * len(NAMES))
+    monkeypatch.setattr("peft_empl.losses.energy.PAIRS_AT_ONCE", 2 * len(NAMES))
     torch.testing.assert_close(energy_and_gradient(), together)

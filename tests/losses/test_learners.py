@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import log_loss
 
-from peft_empl.losses.grounding import grounding_loss
-from peft_empl.losses.learners import class_logits, orthogonality, proda_logits, ranking_loss
+from peft_empl.losses.terms import class_logits, grounding_loss, orthogonality, proda_logits, ranking_loss
 from peft_empl.numerics import unit
 
 

@@ -121,7 +121,7 @@ def test_the_chains_gradient_equals_autograd_through_its_steps(base):
         x = (x - torch.autograd.grad(chain.energy(x, chain.text_features(h, *shared)), x)[0]).detach()
         h = h - torch.autograd.grad(chain.energy(x, chain.text_features(h, *shared)), h, create_graph=True)[0]
         total = total + chain.energy(x, chain.text_features(h, *shared)) / 4
-    ours = chain.mean_energy(images, start, shared, torch.zeros_like, second_order=True)
+    ours = chain.mean_energy(images, start, shared, torch.zeros_like)
     torch.testing.assert_close(
         *(torch.autograd.grad(one, context_of(model), retain_graph=True) for one in (ours, total))
     )

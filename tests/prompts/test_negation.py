@@ -2,7 +2,7 @@ import pytest
 from tiny import picture, rows
 
 from peft_empl import PromptClassifier, add, fit
-from peft_empl.prompts.negation import texts_of_negations
+from peft_empl.prompts.names import texts_of_negations
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from ...backbones.hub import source_options
+from ...backbones.loading import source_options
 from ...writing import AnyPath, check_writable, current, locked, read_current, write_together
 from .notes import ADAPTER_CARD, Read, card_files, card_names, given_header
 

@@ -1,15 +1,19 @@
+"""CLIP and SigLIP."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.clip.modeling_clip import CLIPAttention, CLIPOutput
+from transformers.models.siglip.modeling_siglip import SiglipAttention, SiglipOutput
 
-from .base import Backbone, SpecialTokens
-from .tower import ImageTower, attend_once
+from .base import Backbone, ImageTower, SpecialTokens
 
 # The configs of OpenAI's checkpoints give 2 as the end token. Their real start and end tokens close the vocabulary.
 LEGACY_END_TOKEN = 2
+# Its config gives a padding token that its tokenizer does not use.
+SIGLIP_2_VOCABULARY = 256_000
 
 
 @dataclass
@@ -29,8 +33,10 @@ class ClipTower(ImageTower):
         """For the class token alone."""
         layer = self.vision.encoder.layers[-1]
         attention, normed = layer.self_attn, layer.layer_norm1(tokens)
-        query, keys, values = attention.q_proj(normed[:, :1]), attention.k_proj(normed), attention.v_proj(normed)
-        first = tokens[:, :1] + attention.out_proj(attend_once(query, keys, values, attention.num_heads))
+        projected = attention.q_proj(normed[:, :1]), attention.k_proj(normed), attention.v_proj(normed)
+        query, keys, values = (one.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for one in projected)
+        attended = (query * attention.scale @ keys.transpose(2, 3)).softmax(-1) @ values
+        first = tokens[:, :1] + attention.out_proj(attended.transpose(1, 2).flatten(2))
         return first + layer.mlp(layer.layer_norm2(first))
 
     def pool(self, tokens: Tensor) -> Tensor:
@@ -70,3 +76,40 @@ class ClipBackbone(Backbone):
 
     def text_modules(self) -> list[nn.Module]:
         return super().text_modules() + ([self.model.text_projection] if hasattr(self.model, "text_projection") else [])
+
+
+@dataclass
+class SiglipTrainingOutput(SiglipOutput):
+    loss_terms: dict[str, Tensor] | None = None
+
+
+class SiglipBackbone(Backbone):
+    """SigLIP, and the fixed-resolution checkpoints of SigLIP 2. The text tower must see every position, unmasked."""
+
+    model_types = ("siglip", "siglip_text_model")
+    output_class = SiglipTrainingOutput
+    attention_class = SiglipAttention
+    causal = False
+
+    def special_tokens(self, tokenizer: PreTrainedTokenizerBase | None) -> SpecialTokens:
+        if tokenizer is not None:
+            return SpecialTokens(None, tokenizer.eos_token_id, tokenizer.pad_token_id)
+        # The config's `eos_token_id` is CLIP's. SigLIP ends a text with its padding token.
+        if self.text_model.config.vocab_size >= SIGLIP_2_VOCABULARY:
+            raise ValueError("SigLIP 2 needs its tokenizer, for the padding: pass `EMPLConfig(tokenizer=...)`.")
+        pad = self.text_model.config.pad_token_id
+        return SpecialTokens(None, pad, pad)
+
+    def project(self, pooled: Tensor) -> Tensor:
+        return self.text_model.head(pooled)
+
+    def pooler_output(self, pooled: Tensor) -> Tensor:
+        return self.project(pooled)
+
+    @property
+    def logit_bias(self) -> float:
+        return self.model.logit_bias.item()
+
+    @property
+    def feature_size(self) -> int:
+        return self.text_model.head.out_features
