@@ -1,6 +1,5 @@
 """The image tower outside torch. Converting it takes a while, so each converted tower is kept in the cache."""
 
-import hashlib
 import logging
 import os
 import shutil
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor, nn
 from transformers import BaseImageProcessor
 
@@ -143,11 +141,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _checksum(name: str, folder: Path) -> str:
-    pieces = [name]
-    for path in sorted(folder.glob("tower.*")):
-        with path.open("rb") as file:
-            pieces.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
-    return digest(pieces)
+    return digest([name, *(digest([path.read_bytes()]) for path in sorted(folder.glob("tower.*")))])
 
 
 def _keep(folder: Path, write: Callable[[Path], object]) -> None:

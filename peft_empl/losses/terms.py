@@ -20,7 +20,7 @@ def loss_terms(step: Step, task_loss: Callable[[Step], Tensor]) -> list[Term]:
     settings = step.settings
     terms = [
         Term("task", 1.0, task_loss),
-        Term("orthogonality", ORTHOGONALITY_WEIGHT * (settings.learner == "proda"), prompt_orthogonality),
+        Term("orthogonality", ORTHOGONALITY_WEIGHT * (settings.learner == "proda"), orthogonality),
         Term("energy", -settings.empl_weight * step.has_energy, sampled_energy),
         Term("pull", settings.anchor_weight, anchor_loss),
     ]
@@ -43,10 +43,6 @@ def ranking(step: Step) -> Tensor:
     """Ranking tags alone leaves each image's level free, and then no threshold serves all images."""
     scores, present = class_logits(step.images, step.texts, step.scale), F.pad(step.labels, (0, len(step.unseen)))
     return ranking_loss(scores, present) + ranking_loss(scores.T, present.T)
-
-
-def prompt_orthogonality(step: Step) -> Tensor:
-    return orthogonality(step.encode([()])[0])
 
 
 def anchor_loss(step: Step) -> Tensor:
@@ -72,8 +68,9 @@ def proda_logits(images: Tensor, texts: Tensor, labels: Tensor, scale: float) ->
     return class_logits(images, texts, scale) + scale**2 / 2 * spread
 
 
-def orthogonality(prompts: Tensor) -> Tensor:
-    """The mean absolute cosine between different rows of (prompts, size) unit features."""
+def orthogonality(step: Step) -> Tensor:
+    """The mean absolute cosine between the features of different prompts, with no name in them."""
+    (prompts,) = step.encode([()])
     cosines = (prompts[:, None] * prompts).sum(-1).abs()
     return (cosines.sum() - cosines.trace()) / max(len(prompts) * (len(prompts) - 1), 1)
 
@@ -87,9 +84,13 @@ def ranking_loss(scores: Tensor, present: Tensor) -> Tensor:
     return (hinges * absent).sum() / absent.sum().clamp(min=1)
 
 
-def grounding_loss(prompted_logits: Tensor, frozen_logits: Tensor) -> Tensor:
-    """Of both of Prompt Algebra's regularisers: pick the text that the frozen model picks among (images, choices)."""
-    return F.cross_entropy(prompted_logits, frozen_logits.argmax(-1))
+def grounding_loss(step: Step, texts: Sequence[TokenIds], choices: Tensor | None = None) -> Tensor:
+    """Both of Prompt Algebra's regularisers: pick the text that the frozen model picks, among each image's choices."""
+    prompted = class_logits(step.images, step.encode(texts), step.scale)
+    frozen = class_logits(step.images.detach(), step.frozen(texts)[:, None], step.scale)
+    if choices is not None:
+        prompted, frozen = prompted.gather(1, choices), frozen.gather(1, choices)
+    return F.cross_entropy(prompted, frozen.argmax(-1))
 
 
 def class_agnostic(step: Step) -> Tensor:
@@ -97,7 +98,7 @@ def class_agnostic(step: Step) -> Tensor:
     support = [word for word in dict.fromkeys(words) if word not in step.classes]
     if len(support) < 2:
         raise ValueError("The class-agnostic regulariser needs two or more `regularizer_words` that are not classes.")
-    return grounding_loss(*_prompted_and_frozen(step, support))
+    return grounding_loss(step, support)
 
 
 def multi_view(step: Step) -> Tensor:
@@ -120,15 +121,7 @@ def multi_view(step: Step) -> Tensor:
         for other in others
     ]
     own_pairs = own_row[:, None] * len(others) + torch.arange(len(others), device=own_row.device)
-    prompted, frozen = _prompted_and_frozen(step, step.encoder.tokenize(pairs))
-    return grounding_loss(prompted.gather(1, own_pairs), frozen.gather(1, own_pairs))
-
-
-def _prompted_and_frozen(step: Step, texts: Sequence[TokenIds]) -> tuple[Tensor, Tensor]:
-    return (
-        class_logits(step.images, step.encode(texts), step.scale),
-        class_logits(step.images.detach(), step.frozen(texts)[:, None], step.scale),
-    )
+    return grounding_loss(step, step.encoder.tokenize(pairs), own_pairs)
 
 
 REGULARIZERS = {"class_agnostic": class_agnostic, "multi_view": multi_view}

@@ -19,6 +19,8 @@ Framed = tuple[Tensor, Tensor, Embed]
 class Context(ABC):
     #: All that describes it but its numbers. It is saved as it is, and `layout.context(tensor)` makes the context.
     layout: Any
+    #: In a composite of both kinds, the input tokens that stand in place of the opening words.
+    inputs: "Context | None" = None
     #: A limit on the distinct unseen names of a run, where each new one is costly.
     max_unseen_names: ClassVar[int | None] = None
 
@@ -28,23 +30,18 @@ class Context(ABC):
         """A part's context has one."""
 
     @property
-    def input_layout(self) -> Any:
-        """The layout that says what stands around a name."""
-        return self.layout
-
-    @property
     def opening(self) -> TokenIds:
         """The words before a name that it started from."""
-        return self.input_layout.opening_ids
+        return (self.inputs or self).layout.opening_ids
 
     @property
     def length(self) -> int:
         """How many tokens of a text it takes."""
-        return self.input_layout.length
+        return (self.inputs or self).layout.length
 
     @property
     def num_prompts(self) -> int:
-        return self.input_layout.prompts
+        return (self.inputs or self).layout.prompts
 
     @property
     def started_from_words(self) -> bool:
@@ -93,7 +90,7 @@ class Context(ABC):
 
     def nearest_words(self, encoder: TextEncoder) -> list[list[list[str]]]:
         """For each prompt and each of its input tokens, the vocabulary's nearest entries by cosine."""
-        return []
+        return self.inputs.nearest_words(encoder) if self.inputs else []
 
     def prepare(self, encoder: TextEncoder, names: Names) -> None:  # noqa: B027 (optional)
         """Before training on these names: do once the work that its steps share with the frozen features."""

@@ -79,7 +79,6 @@ class DeepContext(Context):
     #: For each part, (layers, tokens, 2, width): its keys, then its values. With no part, this is the frozen model.
     learned: tuple[Tensor, ...]
     weights: tuple[float, ...]
-    #: In a composite of both kinds, the input tokens that stand in place of the opening words.
     inputs: Context | None = None
     #: Keep the stock passes even with no gradient, as training follows.
     is_preparing: bool = False
@@ -95,10 +94,6 @@ class DeepContext(Context):
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return (*self.learned, *(self.inputs.tensors if self.inputs else ()))
-
-    @property
-    def input_layout(self) -> Any:
-        return (self.inputs or self).layout
 
     @property
     def is_untrained(self) -> bool:
@@ -149,9 +144,6 @@ class DeepContext(Context):
             return self.inputs.frame(encoder, names, prompts, min_length)
         texts = [(*self.opening, *name) for name in names]
         return *encoder.backbone.frame(texts, encoder.special, min_length), encoder.backbone.token_table
-
-    def nearest_words(self, encoder: TextEncoder) -> list[list[list[str]]]:
-        return self.inputs.nearest_words(encoder) if self.inputs else []
 
     def _stock_pass(self, encoder: TextEncoder, names: Names, prompts: Sequence[int]) -> TextState:
         if self.inputs:

@@ -1,4 +1,4 @@
-"""The text tower with its tokenizer, and what is remembered of its passes."""
+"""The text tower with its tokenizer, and what is remembered of its passes and its vocabulary."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
@@ -16,7 +16,6 @@ from ..backbones.loading import tokenize
 from ..cache import TensorCache, digest
 from ..numerics import precise, unit
 from .names import ClassName
-from .subspace import projector
 
 #: From framed token ids and pooled positions to tensors with a row for each text.
 TextPass = Callable[[Tensor, Tensor], Sequence[Tensor]]
@@ -168,3 +167,29 @@ def _stacked(passes: Sequence[TextState]) -> TextState:
         return TextState(one.hidden, keys, values, F.pad(one.visible, (0, gap)))
 
     return TextState(*map(torch.stack, zip(*map(padded, passes), strict=True)))
+
+
+def spectrum(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the vocabulary: the eigenvalues of VᵀV, largest first, and its eigenvectors as rows. Computed once."""
+    cache, key = TensorCache("spectra"), digest([table])
+    packed = cache.get(key)
+    if packed is None:
+        gram = sum(rows.T @ rows for rows in (chunk.cpu().double() for chunk in table.detach().split(8192)))
+        values, vectors = torch.linalg.eigh(gram)
+        packed = torch.cat([values[None], vectors]).flip(1).float().flatten()
+        cache.put(key, packed)
+    packed = packed.view(-1, table.shape[1])
+    return packed[0], packed[1:].T
+
+
+def rank_for_energy(table: Tensor, energy: float) -> int:
+    """How many leading eigenvectors carry this share of the eigenvalues' sum."""
+    running = spectrum(table)[0].double().cumsum(0)
+    return int((running < energy * running[-1]).sum()) + 1
+
+
+def projector(table: Tensor, rank: int) -> Tensor:
+    """P = E Eᵀ, onto the subspace in which composable contexts stay. The eigensolver's signs cannot change it."""
+    basis = spectrum(table)[1][:rank]
+    with torch.autocast("cpu", enabled=False):
+        return basis.T @ basis

@@ -41,11 +41,6 @@ class ClassName:
     #: What the model reads in place of the label.
     descriptions: tuple[Description, ...] = ()
 
-    @classmethod
-    def of_tokens(cls, token_ids: TokenIds) -> "ClassName":
-        """A name as `model(...)` is given it."""
-        return cls("", "", token_ids, None)
-
     @cached_property
     def identity(self) -> tuple[str, TokenIds]:
         """Equal for two spellings of one label. Tokens alone would not do: SigLIP's drop the sign of "A+"."""

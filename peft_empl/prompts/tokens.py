@@ -15,8 +15,7 @@ from ..bounds import within
 from ..numerics import precise, unit
 from ..settings import Settings
 from .context import Context, Framed, Names
-from .encoder import TextEncoder
-from .subspace import rank_for_energy
+from .encoder import TextEncoder, rank_for_energy
 
 RANDOM_TOKENS = 4
 RANDOM_STD = 0.02

@@ -201,7 +201,7 @@ def _own_names(model: LiveModel, view: str | None) -> list[ClassName]:
 
 
 def _names_in(model: LiveModel, input_ids: Tensor) -> list[ClassName]:
-    """The class name in each row of a tokenizer's output, spelled as it was in training."""
+    """The class name in each row of a tokenizer's output, spelled as it was in training. It has no label."""
     adapter, text = model.adapter, model.text
     rows = model.backbone.unframe(input_ids, text.special)
     known = [name for part in adapter.parts for name in part.classes]
@@ -210,7 +210,7 @@ def _names_in(model: LiveModel, input_ids: Tensor) -> list[ClassName]:
     if adapter.base.keeps_spaces and text.tokenizer is not None:
         others = [row for row in rows if row not in read]
         read |= zip(others, text.tokenize([text.tokenizer.decode(row).strip() for row in others]), strict=True)
-    return [ClassName.of_tokens(read.get(row, row)) for row in rows]
+    return [ClassName("", "", read.get(row, row), None) for row in rows]
 
 
 def _check_texts(model: LiveModel, names: Sequence[ClassName], with_labels: bool) -> None:

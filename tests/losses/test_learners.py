@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,7 +38,8 @@ def test_proda_follows_its_formula_term_by_term(case):
 
 def test_orthogonality_is_the_mean_absolute_cosine_between_prompts():
     prompts = torch.tensor([[1.0, 0.0], [0.0, 1.0], [-0.6, 0.8]])
-    assert orthogonality(prompts).item() == pytest.approx((0 + 0.6 + 0.8) / 3)
+    step = SimpleNamespace(encode=lambda names: prompts[None])
+    assert orthogonality(step).item() == pytest.approx((0 + 0.6 + 0.8) / 3)
 
 
 def test_ranking_averages_the_hinge_over_pairs():
@@ -47,5 +49,6 @@ def test_ranking_averages_the_hinge_over_pairs():
 
 
 def test_grounding_takes_the_frozen_models_choice_as_the_label():
-    prompted, frozen = torch.tensor([[0.0, math.log(3)]]), torch.tensor([[5.0, 4.0]])
-    assert grounding_loss(prompted, frozen).item() == pytest.approx(math.log(4))
+    prompted, frozen = torch.tensor([[[0.0]], [[math.log(3)]]]), torch.tensor([[5.0], [4.0]])
+    step = SimpleNamespace(images=torch.ones(1, 1), scale=1, encode=lambda _: prompted, frozen=lambda _: frozen)
+    assert grounding_loss(step, [(5,), (6,)]).item() == pytest.approx(math.log(4))

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from peft_empl.prompts.subspace import projector, rank_for_energy
+from peft_empl.prompts.encoder import projector, rank_for_energy
 
 
 def test_the_rank_is_the_first_to_reach_the_energy():
