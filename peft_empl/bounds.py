@@ -33,6 +33,5 @@ def check(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
         if error["type"] == "missing":
             raise ValueError(f"`{place}` is missing.") from None
         rule = error["msg"].replace("Input should", "must").replace("a valid ", "a ").replace("a tuple", "a list")
-        raise ValueError(
-            f"`{place}` {rule.replace('a integer', 'a whole number')}; got {error['input']!r:.60}."
-        ) from None
+        rule = rule.replace("a integer", "a whole number")
+        raise ValueError(f"`{place}` {rule}; got {error['input']!r:.60}.") from None

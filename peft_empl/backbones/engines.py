@@ -38,10 +38,6 @@ def _is_wide_float32(backbone: Backbone) -> bool:
     return weight.dtype == torch.float32 and weight.shape[1] >= MIN_WIDTH_FOR_BFLOAT16
 
 
-def _onednn_has_bfloat16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
 def has_int8_units() -> bool:
     units = torch.cpu.get_capabilities()
     return any(units.get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
@@ -97,8 +93,9 @@ class Engine:
         tower, device = backbone.tower(blocks).converted(self.dtype), backbone.device
         layers, activation = tower.vision.encoder.layers, tower.vision.config.hidden_act
         is_cpu = device.type == "cpu"
-        if is_cpu and self.dtype == torch.bfloat16 and has_bfloat16_units(device) and _onednn_has_bfloat16():
-            fuse(layers, activation)
+        if is_cpu and self.dtype == torch.bfloat16 and has_bfloat16_units(device):
+            if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+                fuse(layers, activation)
         elif is_cpu and self.dtype == torch.float32 and activation == "gelu_pytorch_tanh":
             for block in layers:  # in float32, oneDNN's layers are slower than torch's own
                 block.mlp.activation_fn = SigmoidGelu()
@@ -110,7 +107,12 @@ def choose_engine(backbone: Backbone, dtype: str | torch.dtype | None, backend: 
     if backend not in (None, *BACKENDS):
         raise ValueError(f"There is no backend {backend!r}; choose from {', '.join(BACKENDS)}.")
     if is_int8(dtype):
-        return _int8_engine(backend)
+        if backend == "torch":
+            raise ValueError("Int8 runs in OpenVINO or ONNX Runtime, not in torch: leave out `--backend`.")
+        # OpenVINO is the faster with int8 units. Without them it gains nothing over float32, and ONNX Runtime does.
+        runtime = backend or ("openvino" if has_int8_units() else "onnxruntime")
+        import_extra(runtime, "int8")
+        return Engine(runtime, torch.int8)
     precision = torch.bfloat16 if dtype is None and bfloat16_pays(backbone) else backbone.model.dtype
     if backend != "openvino":
         copy_pays = dtype is None and _is_wide_float32(backbone) and backbone.device.type == "cpu"
@@ -119,15 +121,6 @@ def choose_engine(backbone: Backbone, dtype: str | torch.dtype | None, backend: 
     if backbone.device.type != "cpu" or precision not in (torch.float32, torch.bfloat16):
         raise ValueError("The openvino backend runs in float32, bfloat16 or int8, and on the CPU: pass `--device cpu`.")
     return Engine("openvino", precision)
-
-
-def _int8_engine(backend: str | None) -> Engine:
-    """OpenVINO is the faster with int8 units. Without them it gains nothing over float32, and ONNX Runtime does."""
-    if backend == "torch":
-        raise ValueError("Int8 runs in OpenVINO or ONNX Runtime, not in torch: leave out `--backend`.")
-    runtime = backend or ("openvino" if has_int8_units() else "onnxruntime")
-    import_extra(runtime, "int8")
-    return Engine(runtime, torch.int8)
 
 
 # Faster forms of a block's layers on a CPU, as `torch.compile` would give, without its compiler or its wait

@@ -34,7 +34,7 @@ GROUPS = (
     ("mlp.fc2",),
 )
 
-ByLayer = dict[nn.Module, Tensor]
+ByLayer = dict[nn.Module, list[Tensor]]
 
 
 class Int8Linear(nn.Module):
@@ -81,9 +81,9 @@ def quantised(tower: ImageTower, batches: Iterable[Tensor]) -> ImageTower:
     for block in tower.vision.encoder.layers:
         for names in GROUPS:
             if linears := {name: layer for name in names if (layer := block.get_submodule(name)) in peaks}:
-                smoothing = _smoothing(list(linears.values()), peaks[next(iter(linears.values()))])
+                smoothing = _smoothing(list(linears.values()), peaks)
                 for name, linear in linears.items():
-                    block.set_submodule(name, Int8Linear(linear, smoothing, means[linear]))
+                    block.set_submodule(name, Int8Linear(linear, smoothing, torch.cat(means[linear]).mean(0)))
     pooled = exact.shape[1] - len(tower.blocks) * tower.vision.config.hidden_size
     rounded = torch.cat([tower.eval()(pixels) for pixels in batches])
     if not (cosine := F.cosine_similarity(rounded[:, :pooled], exact[:, :pooled]).mean().item()) >= MIN_COSINE:
@@ -104,7 +104,7 @@ def sample_pixels(image_processor: BaseImageProcessor) -> Tensor:
 
 
 def _input_statistics(tower: ImageTower, batches: Iterable[Tensor]) -> tuple[ByLayer, ByLayer, Tensor]:
-    """Each channel's largest magnitude and its mean, by linear layer; and the tower's features."""
+    """Each channel's largest magnitude and its mean, by linear layer, batch and image; and the tower's features."""
     peaks, means = defaultdict(list), defaultdict(list)
 
     def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -117,16 +117,13 @@ def _input_statistics(tower: ImageTower, batches: Iterable[Tensor]) -> tuple[ByL
             if type(layer) is nn.Linear:
                 hooks.enter_context(layer.register_forward_pre_hook(note))
         features = torch.cat([tower(pixels) for pixels in batches])
-    return (
-        {layer: torch.cat(of_images).amax(0) for layer, of_images in peaks.items()},
-        {layer: torch.cat(of_images).mean(0) for layer, of_images in means.items()},
-        features,
-    )
+    return peaks, means, features
 
 
-def _smoothing(linears: Sequence[nn.Linear], peaks: Tensor) -> nn.Parameter:
+def _smoothing(linears: Sequence[nn.Linear], peaks_by_layer: ByLayer) -> nn.Parameter:
     """The factor of each input channel, by which its weights are divided."""
     weights = torch.cat([linear.weight for linear in linears]).abs().amax(0)
+    peaks = torch.cat(peaks_by_layer[linears[0]]).amax(0)
     # A channel that was quiet on these images may not be so on others.
     peaks = peaks.clamp(min=peaks.median() / 4)
     factors = (weights + TINY) ** (1 - SMOOTHING) / (peaks + TINY) ** SMOOTHING

@@ -25,10 +25,8 @@ class Layers:
     weight: Annotated[float, within(0, 4)] = 0.0
 
     def __post_init__(self) -> None:
-        if (
-            list(self.blocks) != sorted(set(self.blocks))
-            or len({not self.blocks, not self.width, self.weight < 0.01}) > 1
-        ):
+        are_rising = list(self.blocks) == sorted(set(self.blocks))
+        if not are_rising or len({not self.blocks, not self.width, self.weight < 0.01}) > 1:
             raise ValueError("`layers` must have rising `blocks`, a `width` and a `weight`, or none of them.")
 
     @classmethod

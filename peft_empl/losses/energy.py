@@ -141,7 +141,8 @@ def sampled_energy(step: Step) -> Tensor:
     with torch.inference_mode(False), torch.set_grad_enabled(wants_gradient):  # the sampler needs gradients of its own
         chain, h, shared = chain_over(step.encoder, settings, step.context, state, len(step.prompts), len(step.unseen))
         x = step.images.detach()[torch.randperm(len(step.images))[: settings.chain_images]].to(h.dtype)
-        return chain.mean_energy(x, h, shared, _normal)
+        # The noise is drawn on the CPU, so that a seed means the same on every device.
+        return chain.mean_energy(x, h, shared, lambda like: torch.randn(like.shape).to(like))
 
 
 @dataclass
@@ -199,8 +200,3 @@ class SampledLogits:
 
 def _outside_inference(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_inference() else tensor
-
-
-def _normal(like: Tensor) -> Tensor:
-    # Drawn on the CPU, so that a seed means the same on every device.
-    return torch.randn(like.shape).to(like)

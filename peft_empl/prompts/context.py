@@ -19,15 +19,12 @@ Framed = tuple[Tensor, Tensor, Embed]
 class Context(ABC):
     #: All that describes it but its numbers. It is saved as it is, and `layout.context(tensor)` makes the context.
     layout: Any
+    #: What it learns. A part's context has one.
+    tensors: tuple[Tensor, ...]
     #: In a composite of both kinds, the input tokens that stand in place of the opening words.
     inputs: "Context | None" = None
     #: A limit on the distinct unseen names of a run, where each new one is costly.
     max_unseen_names: ClassVar[int | None] = None
-
-    @property
-    @abstractmethod
-    def tensors(self) -> tuple[Tensor, ...]:
-        """A part's context has one."""
 
     @property
     def opening(self) -> TokenIds:

@@ -77,7 +77,7 @@ class DeepLayout:
 class DeepContext(Context):
     layout: DeepLayout
     #: For each part, (layers, tokens, 2, width): its keys, then its values. With no part, this is the frozen model.
-    learned: tuple[Tensor, ...]
+    tensors: tuple[Tensor, ...]
     weights: tuple[float, ...]
     inputs: Context | None = None
     #: Keep the stock passes even with no gradient, as training follows.
@@ -89,15 +89,11 @@ class DeepContext(Context):
     def combine(cls, contexts: Sequence["DeepContext"], weights: Sequence[float], inputs: Context | None) -> Self:
         depth, opening = max(one.layout.layers for one in contexts), min(one.opening for one in contexts)
         layout = DeepLayout("deep", depth, max(one.layout.tokens for one in contexts), opening)
-        return cls(layout, tuple(one.learned[0] for one in contexts), tuple(weights), inputs)
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return (*self.learned, *(self.inputs.tensors if self.inputs else ()))
+        return cls(layout, tuple(one.tensors[0] for one in contexts), tuple(weights), inputs)
 
     @property
     def is_untrained(self) -> bool:
-        return self.inputs is None and not any(part[:, :, 1].any() for part in self.learned)
+        return self.inputs is None and not any(part[:, :, 1].any() for part in self.tensors)
 
     @property
     def key(self) -> str:
@@ -114,7 +110,7 @@ class DeepContext(Context):
     def prepare(self, encoder: TextEncoder, names: Names) -> None:
         """The frozen features follow from the pass that the steps will keep, which spares a second one."""
         if self.inputs is None:
-            frozen = replace(self, learned=(), weights=(), is_preparing=True)
+            frozen = replace(self, tensors=(), weights=(), is_preparing=True)
             encoder.remembered(str(self.opening), names, lambda new: frozen.encode(encoder, new)[:, 0], set(names))
 
     def pooled_states(self, encoder: TextEncoder, names: Names, prompts: Sequence[int] = ()) -> Tensor:
@@ -126,14 +122,14 @@ class DeepContext(Context):
         with torch.autocast(encoder.backbone.device.type, enabled=False):  # so few tokens gain nothing from it
             state = self._stock_pass(encoder, names, prompts)
             for index in range(-self.layout.layers, -1):
-                parts = zip(self.weights, self.learned, strict=True)
+                parts = zip(self.weights, self.tensors, strict=True)
                 in_layer = [(weight, part[index]) for weight, part in parts if len(part) >= -index]
                 state = state._replace(hidden=_layer(encoder.backbone, index, state, in_layer))
         return state._replace(keys=state.keys[:, -1:], values=state.values[:, -1:])
 
     @property
     def last_layer_tensors(self) -> tuple[Tensor, ...]:
-        return tuple(part[-1] for part in self.learned)
+        return tuple(part[-1] for part in self.tensors)
 
     def last_layer(self, encoder: TextEncoder, state: TextState, *tensors: Tensor) -> Tensor:
         with torch.autocast(encoder.backbone.device.type, enabled=False):
@@ -148,7 +144,7 @@ class DeepContext(Context):
     def _stock_pass(self, encoder: TextEncoder, names: Names, prompts: Sequence[int]) -> TextState:
         if self.inputs:
             return text_state(encoder.backbone, *self.inputs.frame(encoder, names, prompts), self.layout.layers)
-        learns = any(getattr(one, "requires_grad", False) for one in (*self.learned, *self.weights))
+        learns = any(getattr(one, "requires_grad", False) for one in (*self.tensors, *self.weights))
         keep = self.is_preparing or (learns and torch.is_grad_enabled())
         return encoder.kept_pass([(*self.opening, *name) for name in names], self.layout.layers, keep)
 

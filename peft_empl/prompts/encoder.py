@@ -80,10 +80,12 @@ class TextEncoder:
         return self.backbone.max_text_tokens(self.special)
 
     def projector(self, vocab_size: int, rank: int) -> Tensor:
-        """Tokens that were added later are left out, so that they cannot change an adapter."""
+        """P = E Eᵀ, onto the subspace in which composable contexts stay. The eigensolver's signs cannot change it."""
         if (vocab_size, rank) not in self._projectors:
-            with torch.inference_mode(False):  # a later training step must be able to use it
-                self._projectors[vocab_size, rank] = projector(self.backbone.token_table.weight[:vocab_size], rank)
+            with torch.inference_mode(False), torch.autocast("cpu", enabled=False):  # a training step may use it later
+                table = self.backbone.token_table.weight[:vocab_size]  # tokens added later must not change an adapter
+                basis = spectrum(table)[1][:rank]
+                self._projectors[vocab_size, rank] = basis.T @ basis
         return self._projectors[vocab_size, rank]
 
     def frozen(self, opening: TokenIds, names: Sequence[TokenIds], on_disk: Container[TokenIds] = ()) -> Tensor:
@@ -186,10 +188,3 @@ def rank_for_energy(table: Tensor, energy: float) -> int:
     """How many leading eigenvectors carry this share of the eigenvalues' sum."""
     running = spectrum(table)[0].double().cumsum(0)
     return int((running < energy * running[-1]).sum()) + 1
-
-
-def projector(table: Tensor, rank: int) -> Tensor:
-    """P = E Eᵀ, onto the subspace in which composable contexts stay. The eigensolver's signs cannot change it."""
-    basis = spectrum(table)[1][:rank]
-    with torch.autocast("cpu", enabled=False):
-        return basis.T @ basis

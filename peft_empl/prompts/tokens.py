@@ -109,7 +109,7 @@ class InputTokens(Context):
         return cls(layout, (shares.to(tokens.device).view(-1, 1, 1, 1) * tokens).sum(0))
 
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
+    def tensors(self) -> tuple[Tensor, ...]:  # type: ignore[override]  # nothing sets it
         return (self.tokens,)
 
     def vectors(self, encoder: TextEncoder) -> Tensor:

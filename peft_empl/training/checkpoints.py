@@ -67,9 +67,7 @@ class _Keeper(TrainerCallback):
         """Keep the needed, the best and the newest, up to the limit."""
         if self.limit and self.limit > 0 and args.should_save:
             kept = {*needed, *([Path(state.best_model_checkpoint)] if state.best_model_checkpoint else [])}
-            others = [
-                folder for folder in _numbered(args.output_dir).values() if is_ours(folder) and folder not in kept
-            ]
+            others = set(filter(is_ours, _numbered(args.output_dir).values())) - kept
             for folder in sorted(others, key=_age_order, reverse=True)[max(self.limit - len(kept), 0) :]:
                 _remove(folder)
 
@@ -87,12 +85,10 @@ def is_whole(folder: Path) -> bool:
 
 def to_resume(output_dir: str, asked: str | bool) -> str:
     """The checkpoint that is named, or with True the newest whole one."""
-    folders = sorted(filter(is_ours, Path(output_dir).glob("checkpoint-*"))) if asked is True else [Path(str(asked))]
-    whole = [folder for folder in folders if is_whole(folder)]
-    if not whole:
-        raise ValueError(
-            f"There is no whole checkpoint in {output_dir if asked is True else str(asked)!r} to resume from."
-        )
+    place = output_dir if asked is True else str(asked)
+    folders = sorted(filter(is_ours, Path(place).glob("checkpoint-*"))) if asked is True else [Path(place)]
+    if not (whole := list(filter(is_whole, folders))):
+        raise ValueError(f"There is no whole checkpoint in {place!r} to resume from.")
     for folder in (folder for folder in folders if folder not in whole):
         warnings.warn(f"{str(folder)!r} was not written to its end, and is passed over.", stacklevel=2)
     return str(max(whole, key=_age_order))

@@ -37,14 +37,11 @@ def without_misfits(sources: Sequence[Source]) -> list[Source]:
     layouts = [part.context.layout for _, one in sources for part in one.parts if part.context]
     longest = max((one for one in layouts if one.must_agree), key=lambda one: (one.tokens, str(one)), default=None)
 
-    def fits(part: Part) -> bool:
-        return not (longest and part.context and part.context.layout.must_agree not in ({}, longest.must_agree))
+    def fitting(part: Part) -> Part:
+        is_misfit = longest and part.context and part.context.layout.must_agree not in ({}, longest.must_agree)
+        return replace(part, context=None, weight=0.0) if is_misfit else part
 
-    def fitting(adapter: Adapter) -> Adapter:
-        parts = tuple(part if fits(part) else replace(part, context=None, weight=0.0) for part in adapter.parts)
-        return replace(adapter, parts=parts)
-
-    return [Source(name, fitting(adapter)) for name, adapter in sources]
+    return [Source(name, replace(one, parts=tuple(map(fitting, one.parts)))) for name, one in sources]
 
 
 @own_state()
@@ -79,11 +76,8 @@ def fit_context(composite: Adapter, loaded: Loaded, preset_name: str | None, see
         args = EMPLTrainingArguments.from_preset(preset_name or "empl", folder, **options)
         args = args.for_shots(composite.counts(view).mean().item(), start.settings.is_deep)
         EMPLTrainer(peft_model, args, train_dataset=draws, processing_class=processor).train()
-    history = {
-        "method": "replay",
-        "replayed_parts": ", ".join(str(part.name) for part in composite.parts),
-        "seed": seed,
-    }
+    part_names = ", ".join(str(part.name) for part in composite.parts)
+    history = {"method": "replay", "replayed_parts": part_names, "seed": seed}
     result = replace(active_model(peft_model).snapshot(), history=history)  # type: ignore[arg-type]
     peft_model.unload()
     return result

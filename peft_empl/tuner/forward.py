@@ -120,7 +120,8 @@ def dual_forward(
         name_outputs(backbone, head.names, model.adapter.multi_label)
         logits = answering(head)(image_embeds) - (head.threshold if isinstance(head, TagHead) else 0)
         if labels is not None and not losses:
-            losses["loss"] = _evaluation_loss(logits, labels.to(logits.device))
+            given = labels.to(logits.device, torch.bool if labels.ndim == 2 else torch.long)
+            losses["loss"] = ranking_loss(logits, given) if given.ndim == 2 else F.cross_entropy(logits, given)
         states = {key: vision.get(key) for key in ("hidden_states", "attentions")} if vision else {}
         return _returned(ClassifierOutput(logits=logits, **losses, **states), return_dict)
 
@@ -178,10 +179,6 @@ def refuse_adapter_names(options: Mapping[str, object]) -> None:
 
 def _returned(output: ModelOutput, return_dict: bool | None) -> ModelOutput | tuple[Any, ...]:
     return output.to_tuple() if return_dict is False else output
-
-
-def _evaluation_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return ranking_loss(logits, labels.bool()) if labels.ndim == 2 else F.cross_entropy(logits, labels.long())
 
 
 def _mean_by_name(value: Any, weights: Sequence[Tensor]) -> Any:

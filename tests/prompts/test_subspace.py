@@ -1,7 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
-from peft_empl.prompts.encoder import projector, rank_for_energy
+from peft_empl.prompts.encoder import TextEncoder, rank_for_energy
+
+
+def projector(table, rank):
+    backbone = SimpleNamespace(token_table=SimpleNamespace(weight=table))
+    return TextEncoder(backbone, None, None).projector(len(table), rank)
 
 
 def test_the_rank_is_the_first_to_reach_the_energy():
