@@ -1,4 +1,4 @@
-"""The text tower with its tokenizer, and what is remembered of its passes."""
+"""The text tower with its tokenizer, and what is remembered of its passes and its vocabulary."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
@@ -10,13 +10,12 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..backbones import Backbone, SpecialTokens, TokenIds
-from ..backbones.encoder import KeptPass, NoTextTowerError, frozen_features, kept_pass
+from ..backbones.encoder import NoTextTowerError, TextState, encode, text_state
 from ..backbones.identity import fingerprint, reduced_precision, revision_stamp
 from ..backbones.loading import tokenize
 from ..cache import TensorCache, digest
 from ..numerics import precise, unit
 from .names import ClassName
-from .subspace import projector
 
 #: From framed token ids and pooled positions to tensors with a row for each text.
 TextPass = Callable[[Tensor, Tensor], Sequence[Tensor]]
@@ -50,7 +49,7 @@ class TextEncoder:
         self._stamp: object = None
         self._fingerprint: str | None = None
         self._features: dict[tuple[str, TokenIds], Tensor] = {}
-        self._kept: OrderedDict[tuple[int, TokenIds], KeptPass] = OrderedDict()
+        self._kept: OrderedDict[tuple[int, TokenIds], TextState] = OrderedDict()
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -81,17 +80,20 @@ class TextEncoder:
         return self.backbone.max_text_tokens(self.special)
 
     def projector(self, vocab_size: int, rank: int) -> Tensor:
-        """Tokens that were added later are left out, so that they cannot change an adapter."""
+        """P = E Eᵀ, onto the subspace in which composable contexts stay. The eigensolver's signs cannot change it."""
         if (vocab_size, rank) not in self._projectors:
-            with torch.inference_mode(False):  # a later training step must be able to use it
-                self._projectors[vocab_size, rank] = projector(self.backbone.token_table.weight[:vocab_size], rank)
+            with torch.inference_mode(False), torch.autocast("cpu", enabled=False):  # a training step may use it later
+                table = self.backbone.token_table.weight[:vocab_size]  # tokens added later must not change an adapter
+                basis = spectrum(table)[1][:rank]
+                self._projectors[vocab_size, rank] = basis.T @ basis
         return self._projectors[vocab_size, rank]
 
     def frozen(self, opening: TokenIds, names: Sequence[TokenIds], on_disk: Container[TokenIds] = ()) -> Tensor:
         """The base model's unit features, (names, size), with fixed words before each name."""
 
         def compute(new: Sequence[TokenIds]) -> Tensor:
-            return frozen_features(self.backbone, [(*opening, *name) for name in new], self.special)
+            ids, pooled = self.backbone.frame([(*opening, *name) for name in new], self.special)
+            return unit(encode(self.backbone, ids, pooled, self.backbone.token_table))
 
         return self.remembered(str(opening), names, compute, on_disk)
 
@@ -122,12 +124,12 @@ class TextEncoder:
                 disk.put(keys[name], features[prompt, name])
         return torch.stack([features[prompt, name] for name in names])
 
-    def kept_pass(self, texts: Sequence[TokenIds], depth: int, keep: bool) -> KeptPass:
+    def kept_pass(self, texts: Sequence[TokenIds], depth: int, keep: bool) -> TextState:
         """The stock pass of whole texts. Training will `keep` it for its next step, and a prediction lets it go."""
         backbone = self.backbone
 
-        def compute(new: Sequence[TokenIds]) -> KeptPass:
-            return kept_pass(backbone, *backbone.frame(new, self.special), backbone.token_table, depth)
+        def compute(new: Sequence[TokenIds]) -> TextState:
+            return text_state(backbone, *backbone.frame(new, self.special), backbone.token_table, depth)
 
         weights = (weight for module in backbone.text_modules() for weight in module.parameters())
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
@@ -137,7 +139,7 @@ class TextEncoder:
         if missing := [text for text in dict.fromkeys(texts) if text not in found]:
             with torch.inference_mode(False), torch.no_grad():
                 for text, *fields in zip(missing, *compute(missing), strict=True):
-                    found[text] = KeptPass(*(field.clone() for field in fields))
+                    found[text] = TextState(*(field.clone() for field in fields))
         if keep:
             self._kept.update({(depth, text): one for text, one in found.items()})
             held = sum(2 * one.keys.nbytes for one in list(self._kept.values())) if missing else 0
@@ -156,14 +158,33 @@ class TextEncoder:
         return digest([tower, reduced_precision(self.backbone.device), prompt, str((self.special, name))])
 
 
-def _stacked(passes: Sequence[KeptPass]) -> KeptPass:
+def _stacked(passes: Sequence[TextState]) -> TextState:
     """A causal tower's texts differ in length."""
     length = max(len(one.visible) for one in passes)
 
-    def padded(one: KeptPass) -> KeptPass:
+    def padded(one: TextState) -> TextState:
         if not (gap := length - len(one.visible)):
             return one
         keys, values = (F.pad(tensor, (0, 0, 0, gap)) for tensor in (one.keys, one.values))
-        return KeptPass(one.hidden, keys, values, F.pad(one.visible, (0, gap)))
+        return TextState(one.hidden, keys, values, F.pad(one.visible, (0, gap)))
 
-    return KeptPass(*map(torch.stack, zip(*map(padded, passes), strict=True)))
+    return TextState(*map(torch.stack, zip(*map(padded, passes), strict=True)))
+
+
+def spectrum(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the vocabulary: the eigenvalues of VᵀV, largest first, and its eigenvectors as rows. Computed once."""
+    cache, key = TensorCache("spectra"), digest([table])
+    packed = cache.get(key)
+    if packed is None:
+        gram = sum(rows.T @ rows for rows in (chunk.cpu().double() for chunk in table.detach().split(8192)))
+        values, vectors = torch.linalg.eigh(gram)
+        packed = torch.cat([values[None], vectors]).flip(1).float().flatten()
+        cache.put(key, packed)
+    packed = packed.view(-1, table.shape[1])
+    return packed[0], packed[1:].T
+
+
+def rank_for_energy(table: Tensor, energy: float) -> int:
+    """How many leading eigenvectors carry this share of the eigenvalues' sum."""
+    running = spectrum(table)[0].double().cumsum(0)
+    return int((running < energy * running[-1]).sum()) + 1

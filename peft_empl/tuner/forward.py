@@ -4,12 +4,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import ImageClassifierOutput
 from transformers.utils import ModelOutput
 
@@ -18,15 +19,15 @@ from ..backbones import Backbone
 from ..backbones.encoder import embedding_by
 from ..heads.filter import answering
 from ..heads.tags import TagHead
-from ..losses.learners import ranking_loss
+from ..losses.terms import ranking_loss
 from ..numerics import unit
 from ..prompts.names import ClassName
 from .live import LiveModel
-from .stock import name_outputs
 
 VISION_OPTIONS = {"interpolate_pos_encoding", "output_hidden_states", "output_attentions"}
 STOCK_OUTPUTS = ("return_loss", "output_hidden_states", "output_attentions")
 TEMPLATE_TOKENS = 3
+LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
 
 
 @dataclass
@@ -119,7 +120,8 @@ def dual_forward(
         name_outputs(backbone, head.names, model.adapter.multi_label)
         logits = answering(head)(image_embeds) - (head.threshold if isinstance(head, TagHead) else 0)
         if labels is not None and not losses:
-            losses["loss"] = _evaluation_loss(logits, labels.to(logits.device))
+            given = labels.to(logits.device, torch.bool if labels.ndim == 2 else torch.long)
+            losses["loss"] = ranking_loss(logits, given) if given.ndim == 2 else F.cross_entropy(logits, given)
         states = {key: vision.get(key) for key in ("hidden_states", "attentions")} if vision else {}
         return _returned(ClassifierOutput(logits=logits, **losses, **states), return_dict)
 
@@ -150,10 +152,10 @@ def text_forward(
     names, view = model.described(_names_in(model, input_ids), None)
     context = model.context(view)
     texts = [text for name in names for text in name.texts]
-    ids, pooled = context.frame(model.text, texts, min_length=input_ids.shape[-1])
+    ids, pooled, embed = context.frame(model.text, texts, min_length=input_ids.shape[-1])
     up_to_end = torch.arange(ids.shape[1], device=ids.device) <= pooled[:, None]
     mask = up_to_end.long() if backbone.causal and attention_mask is not None else None
-    with embedding_by(backbone, lambda: context.embed(model.text, ids)):
+    with embedding_by(backbone, lambda: embed(ids)):
         output = stock(ids.clamp(min=0), mask, None, return_dict=True, **options)
     at_pooled = (torch.arange(len(ids)), pooled)
     if (states := context.pooled_states(model.text, texts)) is not None:
@@ -163,7 +165,7 @@ def text_forward(
 
     if len(ids) > len(names):
         # With these weights the mean points the same way as the mean of the unit features.
-        lengths = backbone.features_of_pooler_output(output.pooler_output).norm(dim=-1)
+        lengths = backbone.project(output.last_hidden_state[at_pooled]).norm(dim=-1)
         by_name = lengths.split([len(name.texts) * context.num_prompts for name in names])
         weights = [F.normalize(1 / own, p=1, dim=0) for own in by_name]
         output = type(output)(**{key: _mean_by_name(value, weights) for key, value in output.items()})
@@ -177,10 +179,6 @@ def refuse_adapter_names(options: Mapping[str, object]) -> None:
 
 def _returned(output: ModelOutput, return_dict: bool | None) -> ModelOutput | tuple[Any, ...]:
     return output.to_tuple() if return_dict is False else output
-
-
-def _evaluation_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return ranking_loss(logits, labels.bool()) if labels.ndim == 2 else F.cross_entropy(logits, labels.long())
 
 
 def _mean_by_name(value: Any, weights: Sequence[Tensor]) -> Any:
@@ -200,7 +198,7 @@ def _own_names(model: LiveModel, view: str | None) -> list[ClassName]:
 
 
 def _names_in(model: LiveModel, input_ids: Tensor) -> list[ClassName]:
-    """The class name in each row of a tokenizer's output, spelled as it was in training."""
+    """The class name in each row of a tokenizer's output, spelled as it was in training. It has no label."""
     adapter, text = model.adapter, model.text
     rows = model.backbone.unframe(input_ids, text.special)
     known = [name for part in adapter.parts for name in part.classes]
@@ -209,7 +207,7 @@ def _names_in(model: LiveModel, input_ids: Tensor) -> list[ClassName]:
     if adapter.base.keeps_spaces and text.tokenizer is not None:
         others = [row for row in rows if row not in read]
         read |= zip(others, text.tokenize([text.tokenizer.decode(row).strip() for row in others]), strict=True)
-    return [ClassName.of_tokens(read.get(row, row)) for row in rows]
+    return [ClassName("", "", read.get(row, row), None) for row in rows]
 
 
 def _check_texts(model: LiveModel, names: Sequence[ClassName], with_labels: bool) -> None:
@@ -239,12 +237,45 @@ def _check_texts(model: LiveModel, names: Sequence[ClassName], with_labels: bool
 
 
 def install(backbone: Backbone) -> None:
+    """The Trainer looks for `labels` in the signature of the class's `forward`, so a dual model gets a subclass."""
+    model = backbone.model
     backbone.text_model.forward = partial(text_forward, backbone, backbone.text_model.forward)
     if backbone.is_dual:
-        backbone.model.forward = partial(dual_forward, backbone, backbone.model.forward)
+        model.forward = partial(dual_forward, backbone, model.forward)
+        model.stock_labels = {name: getattr(model.config, name) for name in LABEL_SETTINGS}
+        model.__class__ = _with_labels(model.__class__)
 
 
 def uninstall(backbone: Backbone) -> None:
-    for module in {backbone.text_model, backbone.model}:
+    model = backbone.model
+    for module in {backbone.text_model, model}:
         if getattr(module.forward, "func", None) in (text_forward, dual_forward):
             module.forward = module.forward.args[1]
+    if hasattr(model, "stock_labels"):
+        model.config.update(vars(model).pop("stock_labels"))
+        model.__class__ = type(model).__base__
+
+
+def name_outputs(backbone: Backbone, labels: Sequence[str], are_tags: bool) -> None:
+    config = backbone.model.config
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: index for index, label in enumerate(labels)}
+    config.problem_type = "multi_label_classification" if are_tags else None
+
+
+@cache
+def _with_labels(stock: type) -> type:
+    def forward(self: PreTrainedModel, *args: Any, labels: Tensor | None = None, **options: Any) -> Any:
+        return self.forward(*args, labels=labels, **options)  # the instance's own
+
+    members = {
+        "forward": forward,
+        "accepts_loss_kwargs": False,  # the loss is a mean, which the Trainer must divide under gradient accumulation
+        "__module__": stock.__module__,  # with the name, this is what a saved adapter records
+        "__reduce_ex__": lambda self, _: (_blank, (stock,), self.__getstate__()),
+    }
+    return type(stock.__name__, (stock,), members)
+
+
+def _blank(stock: type) -> PreTrainedModel:
+    return object.__new__(_with_labels(stock))
