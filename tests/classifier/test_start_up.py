@@ -18,8 +18,10 @@ def text_layers(monkeypatch):
     counts, load = [], transformers.AutoModel.from_pretrained
 
     def counting(*args, **options):
-        counts.append(len((model := load(*args, **options)).text_model.encoder.layers))
-        return model
+        loaded = load(*args, **options)
+        model = loaded[0] if options.get("output_loading_info") else loaded
+        counts.append(len(model.text_model.encoder.layers))
+        return loaded
 
     monkeypatch.setattr(transformers.AutoModel, "from_pretrained", counting)
     return counts

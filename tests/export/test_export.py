@@ -129,7 +129,7 @@ def test_the_script_lays_white_on_black_and_tells_of_further_pages(trained, expo
     found = runpy.run_path(folder / "predict.py")["read"](tmp_path / "icon.png", config)
     np.testing.assert_array_equal(found, script.preprocess(icon.convert("RGB"), config))
 
-    IMAGES[0].save(tmp_path / "pages.tif", save_all=True, append_images=IMAGES[1:2])
+    IMAGES[0].save(tmp_path / "pages.tif", save_all=True, append_images=[IMAGES[1].copy()])
     done = run_script(folder, tmp_path / "icon.png", tmp_path / "pages.tif")
     assert done.returncode == 0
     assert f"first page or frame of files with several: 1, such as {tmp_path / 'pages.tif'}" in done.stderr
