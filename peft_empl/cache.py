@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ import xxhash
 from huggingface_hub.constants import HF_HOME
 from torch import Tensor
 
+from .messages import warn
 from .writing import DRAFT, replacing
 
 CHECKSUM_BYTES = 8
@@ -58,7 +58,7 @@ def _entries() -> Iterator[Path]:
 
 def warn_of_no_cache(error: Exception) -> None:
     cause = getattr(error, "strerror", None) or type(error).__name__
-    warnings.warn(f"Cannot write to the cache {str(cache_root())!r} ({cause}); going on.", stacklevel=1)
+    warn(f"Cannot write to the cache {str(cache_root())!r} ({cause}); going on.")
 
 
 def digest(pieces: Iterable[Tensor | bytes | str]) -> str:

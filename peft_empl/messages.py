@@ -1,23 +1,21 @@
 """Users' text inside a message, a table or a card."""
 
 import re
-import unicodedata
+import warnings
 from collections.abc import Iterable
 
 # Control characters, lone surrogates, line breaks, and the marks that reverse the direction of what follows.
-_UNSAFE_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")
-_DIRECTION_MARKS = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 _FORMULA = re.compile(r"(?![+-][\d.]+$)'*[=+\-@\t\r]")
 
 
 def printable(text: object) -> str:
     """The text with each character that a terminal would obey written as its escape."""
-    return "".join(
-        ascii(letter)[1:-1]
-        if unicodedata.category(letter) in _UNSAFE_CATEGORIES or letter in _DIRECTION_MARKS
-        else letter
-        for letter in str(text)
-    )
+    return _UNSAFE.sub(lambda letter: ascii(letter[0])[1:-1], str(text))
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def some(names: Iterable[object], most: int = 10) -> str:

@@ -1,14 +1,13 @@
 """Flags and printing that several subcommands share."""
 
 import argparse
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..messages import printable, some
+from ..messages import printable, some, warn
 
 if TYPE_CHECKING:
     from ..adapter.adapter import Adapter
@@ -107,7 +106,7 @@ def scoring_of(args: argparse.Namespace) -> "Scoring":
 def warn_of_ignored(args: argparse.Namespace, names: Sequence[str], reason: str) -> None:
     for name in names:
         if getattr(args, name) is not None:
-            warnings.warn(f"`--{name}` is ignored {reason}.", stacklevel=1)
+            warn(f"`--{name}` is ignored {reason}.")
 
 
 def open_adapter(args: argparse.Namespace) -> tuple["AdaptedModel", "ImageEncoder"]:
@@ -134,7 +133,7 @@ def publish(adapter: "Adapter", args: argparse.Namespace) -> None:
     adapter.save_pretrained(args.output_dir)
     print(f"The adapter is in {printable(args.output_dir)}", flush=True)
     if copies := _copies_with_other_classes(adapter, Path(args.output_dir).expanduser()):
-        warnings.warn(f"Earlier copies in that folder still hold classes that are gone: {some(copies)}.", stacklevel=1)
+        warn(f"Earlier copies in that folder still hold classes that are gone: {some(copies)}.")
     if args.push_to_hub:
         print(f"Pushed to {adapter.push_to_hub(hub_id(args), args.hub_private_repo).repo_url}")
 

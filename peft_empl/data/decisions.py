@@ -1,7 +1,6 @@
 """What a person decided about each row, as the review page writes it into the table."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from urllib.parse import unquote
 from datasets import Dataset
 from torch import Tensor
 
-from ..messages import counted
+from ..messages import counted, warn
 from .columns import REVIEW_COLUMN, MissingDataError, image_column_of, plain, review_column_of, undecoded
 from .features import id_of
 from .images import ImageSource, UnreadableImageError, content_key
@@ -81,8 +80,7 @@ def readable_id(image: ImageSource) -> int | None:
 def warn_of_counted(dropped: Set[int], given: Tensor, counted_ids: Iterable[Tensor]) -> None:
     """For an adapter that has counted images which the data now drops. A copy that is still `given` is no fault."""
     if still := dropped and {one for ids in counted_ids for one in ids.tolist()} & (dropped - set(given.tolist())):
-        warnings.warn(
+        warn(
             f"The adapter still counts {counted(len(still), 'image')} that the table drops. To be rid of them, train "
-            "a new adapter on the table, without `--from`.",
-            stacklevel=2,
+            "a new adapter on the table, without `--from`."
         )

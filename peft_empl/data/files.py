@@ -3,7 +3,6 @@
 import base64
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import parse_qs, quote_from_bytes, unquote, unquote_to_bytes
 
-from ..messages import counted, some
+from ..messages import counted, some, warn
 
 IMAGE_SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
@@ -68,7 +67,7 @@ class Folder:
                 try:
                     folder.subfolders.append(cls.scan(entry, above))
                 except OSError as error:
-                    warnings.warn(f"Passed over the folder {str(entry)!r}: {error.strerror}.", stacklevel=2)
+                    warn(f"Passed over the folder {str(entry)!r}: {error.strerror}.")
         return folder
 
     @property
@@ -107,12 +106,11 @@ class Folder:
             count += len(names)
         if count:
             listed = some(sorted(shown), 20)
-            warnings.warn(f"Passed over {counted(count, 'file')} in {str(self.path)!r}: {listed}.", stacklevel=2)
+            warn(f"Passed over {counted(count, 'file')} in {str(self.path)!r}: {listed}.")
         if leftovers := [path.relative_to(self.path) for folder in self.tree() for path in folder.leftovers]:
-            warnings.warn(
+            warn(
                 f"Passed over {counted(len(leftovers), 'folder')} that a drive or a system left in "
-                f"{str(self.path)!r}: {some(leftovers)}.",
-                stacklevel=2,
+                f"{str(self.path)!r}: {some(leftovers)}."
             )
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ import torch
 from datasets import ClassLabel, Dataset
 from torch import Tensor
 
-from ..messages import some
+from ..messages import some, warn
 from .answers import NOT_LABELLED, answers_as_labels, holds_answers, unescaped
 from .columns import FLAGS, LABEL_COLUMNS, ReadOptions, holds_flags, label_columns_of, plain, review_column_of
 from .documents import labels_in
@@ -184,7 +183,7 @@ def _one_spelling(names: Sequence[str]) -> dict[str, str]:
     # A whole number goes by its plain form, if anyone typed that.
     chosen = {key: key if key.isdecimal() and key in group else group[0] for key, group in groups.items()}
     if merged := [" = ".join(group) for group in groups.values() if len(group) > 1]:
-        warnings.warn(f"Labels typed in several ways are taken as one class each: {some(merged)}.", stacklevel=2)
+        warn(f"Labels typed in several ways are taken as one class each: {some(merged)}.")
     return {name: chosen[key] for key, group in groups.items() for name in group}
 
 
@@ -208,7 +207,7 @@ def _check_for_tags(names: set[str], rows: Dataset, column: str, image_column: s
             )
             if is_clear or separator == ",":
                 raise ValueError(doubt)
-            warnings.warn(doubt, stacklevel=2)
+            warn(doubt)
             return
 
 

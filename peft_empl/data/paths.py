@@ -4,7 +4,6 @@ import os
 import posixpath
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from datasets import Dataset
 
-from ..messages import counted, some
+from ..messages import counted, some, warn
 from .columns import holds_paths
 from .files import Folder, absolute, names_an_image, path_in, to_stored
 from .words import split_in
@@ -123,9 +122,7 @@ def with_files(rows: Dataset, column: str, finder: Finder, split: str) -> Datase
     ]
     if not all(kept):
         others = [cell for cell, keep in zip(cells, kept, strict=True) if not keep]
-        warnings.warn(
-            f"Left out {counted(len(others), 'row')} with no image in {column!r}: {some(others)}.", stacklevel=2
-        )
+        warn(f"Left out {counted(len(others), 'row')} with no image in {column!r}: {some(others)}.")
     whole = [to_stored(path or finder.root / path_in(cell)) for cell, path in zip(cells, paths, strict=True)]
     rows = rows.add_column(f"{column} found", whole).remove_columns(column).rename_column(f"{column} found", column)
     return rows if all(kept) else rows.select([row for row, keep in enumerate(kept) if keep], keep_in_memory=True)

@@ -2,12 +2,13 @@
 
 import itertools
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import yaml
 from huggingface_hub.utils import yaml_dump
+
+from ...messages import warn
 
 README = "README.md"
 #: Header keys that the user gives. They stay until others are given.
@@ -59,7 +60,7 @@ def card_names(read: Read, kind: CardKind) -> list[str]:
 def card_files(read: Read, kind: CardKind, card: str, has_history: bool = False) -> dict[str, bytes]:
     """The files to write, by name. A card without marks is moved aside, unless the place `has_history` to keep it."""
     if README not in (names := card_names(read, kind)):
-        warnings.warn(f"The README.md there is not one of our cards, so the card is {kind.other_file}.", stacklevel=2)
+        warn(f"The README.md there is not one of our cards, so the card is {kind.other_file}.")
     our_header, our_text = _split(card)
     files: dict[str, bytes] = {}
     for name in names:
@@ -104,7 +105,7 @@ def _moved_aside(read: Read, name: str, content: bytes, has_history: bool) -> di
     copies = (f"{name}.old{number or ''}" for number in itertools.count())
     place = "the repository's history" if has_history else next(copy for copy in copies if read(copy) is None)
     message = f"The {name} there has no marked block, so it is written anew. Any notes of yours are in {place}."
-    warnings.warn(message, stacklevel=2)
+    warn(message)
     return {} if has_history else {place: content}
 
 

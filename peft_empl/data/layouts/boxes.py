@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from xml.etree import ElementTree
 import yaml
 from datasets import Dataset, Features, List, Value
 
-from ...messages import some
+from ...messages import some, warn
 from ..answers import NOT_LABELLED
 from ..columns import ReadOptions
 from ..documents import BACKGROUND, IGNORE
@@ -190,5 +189,5 @@ def _located(place: str, settings: YoloSettings, folder: Folder) -> Path | None:
         path = Path(os.path.normpath(settings.file.parent / "/".join(parts[start:])))
         if path.is_relative_to(folder.path) and os.path.exists(path):
             return path
-    warnings.warn(f"{str(settings.file)!r} names {place!r}, which is not in {str(folder.path)!r}.", stacklevel=2)
+    warn(f"{str(settings.file)!r} names {place!r}, which is not in {str(folder.path)!r}.")
     return None

@@ -1,13 +1,12 @@
 """What folders' names say: which are splits, which are classes, and which only store images."""
 
 import re
-import warnings
 from collections.abc import Set
 from pathlib import Path
 
 from datasets import Dataset
 
-from ...messages import counted, some
+from ...messages import counted, some, warn
 from ..answers import NONE_OF_THESE, NOT_LABELLED, UNSURE, unescaped
 from ..columns import ReadOptions, plain
 from ..files import Folder, to_stored
@@ -91,7 +90,7 @@ def _label_of(folder: Folder, as_tags: bool) -> str | list[str] | None:
         return []
     if folder.name in (UNSURE, NONE_OF_THESE) or plain(folder.name) in UNLABELLED_FOLDERS:
         size = counted(len(folder.images), "image")
-        warnings.warn(f"The folder {folder.name!r} ({size}) is no class; rename it if it is one.", stacklevel=2)
+        warn(f"The folder {folder.name!r} ({size}) is no class; rename it if it is one.")
         return None if as_tags else NOT_LABELLED
     return [unescaped(folder.name)] if as_tags else unescaped(folder.name)
 
@@ -110,10 +109,7 @@ def _check_names(folder: Folder, classes: list[Folder]) -> None:
             "holds the classes, or rename it if it is one."
         )
     if doubtful := [name for name in names if all_store or plain(name) == "unsorted"]:
-        warnings.warn(
-            f"These folders in {str(folder.path)!r} are taken for classes, which they may not be: {some(doubtful)}.",
-            stacklevel=2,
-        )
+        warn(f"These folders in {str(folder.path)!r} are taken for classes, which they may not be: {some(doubtful)}.")
 
 
 def refuse_unread_labels(folder: Folder, has_classes: bool) -> None:
@@ -148,10 +144,7 @@ def _check_subfolders(classes: list[Folder]) -> None:
         if words_in(inner.name) and not only_stores(inner.name)
     ]
     if merged:
-        warnings.warn(
-            f"Subfolders count as the class above them: {some(merged)}. If they are the classes, move them up.",
-            stacklevel=2,
-        )
+        warn(f"Subfolders count as the class above them: {some(merged)}. If they are the classes, move them up.")
 
 
 def _structure(folder: Folder) -> int:

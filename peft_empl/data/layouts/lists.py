@@ -2,13 +2,12 @@
 
 import os
 import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from datasets import Dataset
 
-from ...messages import counted, some
+from ...messages import counted, some, warn
 from ..answers import NOT_LABELLED
 from ..columns import ReadOptions
 from ..files import IMAGE_SUFFIXES, Folder, names_an_image, path_in, read_text
@@ -90,7 +89,7 @@ def listed_images(path: Path, finder: Finder, split: str) -> list[Path]:
     cells = [os.path.normpath(path.parent / cell) if os.path.isfile(path.parent / cell) else cell for cell in cells]
     found = finder.find_all(cells, split)
     if missing := [cell for cell, file in zip(cells, found, strict=True) if not file]:
-        warnings.warn(f"Cannot find {counted(len(missing), 'image')} of {str(path)!r}: {some(missing)}.", stacklevel=2)
+        warn(f"Cannot find {counted(len(missing), 'image')} of {str(path)!r}: {some(missing)}.")
     return list(filter(None, found))
 
 
