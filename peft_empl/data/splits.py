@@ -16,9 +16,8 @@ from .columns import ReadOptions, image_column_of
 from .files import Folder, absolute, to_stored
 from .layouts import read_folder
 from .layouts.boxes import YAML_SUFFIXES, read_yolo
-from .layouts.lists import LIST_SUFFIXES, read_list
+from .layouts.listings import LIST_SUFFIXES, read_list, read_table
 from .layouts.reading import Splits, finder_for
-from .layouts.tables import read_table
 from .paths import Search, with_files
 from .tables import TABLE_SUFFIXES
 from .words import by_split, split_in

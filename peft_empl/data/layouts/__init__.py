@@ -23,10 +23,10 @@ from ..columns import MissingDataError, ReadOptions, holds_categories, image_col
 from ..files import Folder, to_stored
 from ..labels import read_labels, same_label
 from ..tables import BINARY_SUFFIXES, read_tables
-from ..words import SPLIT_NAMES, by_split, read_as_words
-from . import boxes, folders, lists, tables
+from ..words import SPLIT_NAMES, by_split, read_as_words, split_in
+from . import boxes, folders, listings
 from .folders import class_folders, classes_by_folder, only_stores, split_folders
-from .reading import Rank, Reading, Splits, files_of
+from .reading import Reading, Splits, files_of
 
 Labels = dict[Path, frozenset[str]]
 
@@ -39,7 +39,7 @@ def read_folder(folder: Folder, options: ReadOptions) -> Splits:
         raise reading.error
     if not reading.files:
         folders.refuse_unread_labels(folder, bool(labelled))
-    reading = lists.divided_by_lists(reading, folder, options)
+    reading = listings.divided_by_lists(reading, folder, options)
     folder.warn_of_unused([*reading.files, *_images_in(reading.splits, options)])
     return reading.splits
 
@@ -47,7 +47,7 @@ def read_folder(folder: Folder, options: ReadOptions) -> Splits:
 def _read(folder: Folder, options: ReadOptions, split: str | None, taken: set[Path]) -> Reading:
     """`split` is the split that the folder is, if any. Label files above it have `taken` some images."""
     own = split or "train"
-    layouts = (tables.readings, lists.readings, boxes.readings, _batches)
+    layouts = (listings.readings, boxes.readings, _batches)
     found = [reading for layout in layouts for reading in layout(folder, options, split)]
     whole = _of_named_splits(found, folder, options)
     if own not in whole.splits:
@@ -61,7 +61,7 @@ def _read(folder: Folder, options: ReadOptions, split: str | None, taken: set[Pa
                 _add(whole, _read(part, options, name, taken), set(), options)
     elif own not in whole.splits:
         if inner := folders.wrapped(folder):
-            _add(whole, lists.divided_by_lists(_read(inner, options, split, taken), inner, options), set(), options)
+            _add(whole, listings.divided_by_lists(_read(inner, options, split, taken), inner, options), set(), options)
         elif rows := folders.read_classes(folder, options, taken):
             if whole.error and (len(class_folders(folder)) > 1 or only_stores(class_folders(folder)[0].name)):
                 raise whole.error
@@ -79,13 +79,11 @@ def _batches(folder: Folder, options: ReadOptions, split: str | None) -> Iterato
     parts: dict[str, list[Dataset]] = {}
     for batch in batches:
         try:
-            found = [*tables.readings(batch, options, split), *lists.readings(batch, options, split)]
-        except (ValueError, FileNotFoundError):  # the folder may be a class after all
+            (usable,) = (reading for reading in listings.readings(batch, options, split) if not reading.error)
+        except (ValueError, FileNotFoundError):  # not just one usable file: the folder may be a class after all
             return
-        if len(usable := [reading for reading in found if not reading.error]) != 1:
-            return
-        files += usable[0].files
-        for name, rows in usable[0].splits.items():
+        files += usable.files
+        for name, rows in usable.splits.items():
             parts.setdefault(name, []).append(rows)
     features = [rows.features for of_split in parts.values() for rows in of_split]
     if all(one == features[0] for one in features):
@@ -109,12 +107,12 @@ def _images_in(splits: Splits, options: ReadOptions) -> set[Path]:
 def _of_named_splits(readings: Sequence[Reading], folder: Folder, options: ReadOptions) -> Reading:
     """The files that are named after splits, together."""
     alike: dict[str, list[Reading]] = {}
-    for reading in (reading for reading in readings if reading.rank == Rank.SPLIT):
-        alike.setdefault(reading.files[0].stem, []).append(reading)
-    whole = Reading(rank=Rank.SPLIT)
+    for reading in (reading for reading in readings if split_in(reading.title)):
+        alike.setdefault(reading.title, []).append(reading)
+    whole = Reading()
     for name, same_stem in by_split(alike).items():
         reading = _the_one(same_stem, options)
-        if reading.files[0].stem.lower() not in SPLIT_NAMES and len(class_folders(folder)) > 1:
+        if reading.title.lower() not in SPLIT_NAMES and len(class_folders(folder)) > 1:
             classes = classes_by_folder(folder)  # `train_old.csv` may be a stray one too
             rivals = [labels for labels in _labellings(reading, options) if _uses(labels, set(classes.values()))]
             _refuse_clash(reading, rivals, classes, folder)
@@ -125,9 +123,9 @@ def _of_named_splits(readings: Sequence[Reading], folder: Folder, options: ReadO
 
 def _of_other_files(readings: Sequence[Reading], folder: Folder, options: ReadOptions) -> Reading:
     """The label file that holds against the class folders. If none does, an empty reading."""
-    if metadata := [reading for reading in readings if reading.rank == Rank.METADATA]:
+    if metadata := [reading for reading in readings if reading.title.lower() == "metadata"]:
         return _the_one(metadata, options)
-    others = [reading for reading in readings if reading.rank == Rank.OTHER]
+    others = [reading for reading in readings if not split_in(reading.title)]
     if not others:
         return Reading()
     classes = classes_by_folder(folder)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 import yaml
-from datasets import Dataset, Features, List, Value
+from datasets import Dataset
 
 from ...messages import some, warn
 from ..answers import NOT_LABELLED
@@ -19,7 +19,7 @@ from ..documents import BACKGROUND, IGNORE
 from ..files import Folder, read_text, to_stored
 from ..paths import Finder, Search
 from ..words import SPLIT_NAMES
-from .lists import checked_names, listed_images, names_of
+from .listings import checked_names, listed_images, names_of
 from .reading import Reading, Splits, by_folder, divided
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -76,9 +76,10 @@ def _readings(folder: Folder, settings: YoloSettings | None, split: str | None) 
                 if parse is _yolo:
                     tags, name_files = _with_yolo_conventions(tags, folder, settings)
                     files = [*name_files, *files]
-                rows = _rows(tags)
-                splits, lists = ({split: rows}, []) if split else _divided(rows, list(tags), folder, settings)
-                yield Reading(splits, [*files, *lists])
+                labels = [[tag for tag in row if tag not in (IGNORE, BACKGROUND)] for row in tags.values()]
+                rows = Dataset.from_dict({"image": list(map(to_stored, tags)), "labels": labels})
+                reading = Reading({split: rows}) if split else _divided(rows, list(tags), folder, settings)
+                yield Reading(reading.splits, [*files, *reading.files])
         except ValueError as error:
             yield Reading(files=list(pairs.values()), error=error)
 
@@ -134,12 +135,6 @@ def _with_yolo_conventions(
     return {image: [names[int(number)] for number in numbered.get(image, [])] for image in images}, files
 
 
-def _rows(tags: dict[Path, list[str]]) -> Dataset:
-    labels = [[tag for tag in row if tag not in (IGNORE, BACKGROUND)] for row in tags.values()]
-    features = Features({"image": Value("string"), "labels": List(Value("string"))})
-    return Dataset.from_dict({"image": list(map(to_stored, tags)), "labels": labels}, features)
-
-
 def _settings_in(path: Path) -> YoloSettings | None:
     try:
         # Every value stays text, or a class `no` would be False.
@@ -160,12 +155,10 @@ def _settings_in(path: Path) -> YoloSettings | None:
     return YoloSettings(path, numbered, root if isinstance(root := document.get("path"), str) else "", places)
 
 
-def _divided(
-    rows: Dataset, images: list[Path], folder: Folder, settings: YoloSettings | None
-) -> tuple[Splits, list[Path]]:
+def _divided(rows: Dataset, images: list[Path], folder: Folder, settings: YoloSettings | None) -> Reading:
     """The splits, and the lists that gave them. Where the settings name the training images, others are left out."""
     if not (settings and settings.places):
-        return by_folder(rows, images, folder.path), []
+        return Reading(by_folder(rows, images, folder.path))
     found = [(split, path) for split, place in settings.places if (path := _located(place, settings, folder))]
     finder = Finder(folder.path, Search.TAILS, folder.images)
     splits: dict[Path, str] = {}
@@ -174,11 +167,11 @@ def _divided(
         inside = (image for image in images if image.is_relative_to(path))
         splits = dict.fromkeys(inside if path.is_dir() else listed_images(path, finder, split), split) | splits
     if "train" in map(splits.get, images):
-        return divided(rows, list(map(splits.get, images))), [path for _, path in found]
+        return Reading(divided(rows, list(map(splits.get, images))), [path for _, path in found])
     by_folders = by_folder(rows, images, folder.path)
     if len(by_folders) == 1 and len({place for _, place in settings.places}) > 1:
         raise ValueError(f"Cannot find the training images that {str(settings.file)!r} names; correct its `train`.")
-    return by_folders, []
+    return Reading(by_folders)
 
 
 def _located(place: str, settings: YoloSettings, folder: Folder) -> Path | None:

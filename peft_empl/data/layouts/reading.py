@@ -1,9 +1,8 @@
-"""What a layout makes of a folder, and what the layouts share: finding label files, and dividing their rows."""
+"""What a layout makes of a folder, and what the layouts share: finding the images, and dividing the rows."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from pathlib import Path
 
 from datasets import Dataset
@@ -20,18 +19,6 @@ LABEL_FOLDERS = ("annotations", "annotation", "labels", "lists", "meta", "metada
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "dataset")
 
 
-class Rank(IntEnum):
-    """How surely a file is meant as the dataset's labels. The lowest wins."""
-
-    SPLIT = 0  # it is named after a split
-    METADATA = 1
-    OTHER = 2  # it may be a stray one
-
-    @classmethod
-    def of(cls, path: Path) -> "Rank":
-        return cls.SPLIT if split_in(path.stem) else cls.METADATA if path.stem.lower() == "metadata" else cls.OTHER
-
-
 @dataclass
 class Reading:
     """One way to read a folder. A label file that cannot be read gives no splits, and its error."""
@@ -39,26 +26,9 @@ class Reading:
     splits: Splits = field(default_factory=dict)
     #: The label files behind it.
     files: list[Path] = field(default_factory=list)
-    rank: Rank = Rank.OTHER
+    #: The label file's name. That of a split, or `metadata`, says that it is meant as the labels and is no stray one.
+    title: str = ""
     error: Exception | None = None
-
-    @classmethod
-    def failed(cls, path: Path, error: Exception) -> "Reading":
-        if must_be_read(path):
-            raise error
-        return cls(files=[path], error=error)
-
-
-def must_be_read(path: Path) -> bool:
-    """A file that is called `train` or `metadata` is read, or says why not. Any other may be a stray one."""
-    return path.stem.lower() in (*SPLIT_NAMES, "metadata")
-
-
-def label_files(folder: Folder, suffixes: Sequence[str]) -> list[Path]:
-    """Those in the folder itself and in a subfolder such as `annotations`, but for any that is about one image."""
-    places = [folder, *(inner for inner in folder.subfolders if inner.name.lower() in LABEL_FOLDERS)]
-    files = [path for place in places for path in place.files if path.suffix.lower() in suffixes]
-    return [path for path in files if must_be_read(path) or len(files) == 1 or path.stem not in folder.image_names]
 
 
 def finder_for(root: Folder | Path, options: ReadOptions, search: Search) -> Finder:
