@@ -2,13 +2,13 @@
 
 import json
 import os
-import unicodedata
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 
 from ..messages import some
 from .files import read_text
+from .words import text_of, tidy
 
 COLUMNS = ("label", "text")
 Descriptions = Mapping[str, str | Sequence[str]] | str | os.PathLike[str]
@@ -25,16 +25,14 @@ def texts_by_label(source: Descriptions) -> dict[str, list[str]]:
         raise TypeError(f"Descriptions must be a mapping or a file's path, not {type(source).__name__}.")
     descriptions: dict[str, list[str]] = {}
     for key, value in source.items() if isinstance(source, Mapping) else _pairs_in(Path(source).expanduser()):
-        if not isinstance(key, str | Integral) or not (label := _tidy(str(key))):
+        if not isinstance(key, str | Integral) or not (label := tidy(str(key))):
             raise ValueError(f"The description {value!r} needs a label, as text or an integer; it has {key!r}.")
         texts = descriptions.setdefault(label, [])
         for text in value if isinstance(value, list | tuple) else [value]:
-            if text is None or text != text:  # NaN is how pandas leaves a cell empty
-                continue
-            if not isinstance(text, str):
+            if text_of(text) and not isinstance(text, str):
                 raise ValueError(f"The description of {label!r} must be a text or a list of texts, not {value!r}.")
-            if _tidy(text) not in ("", *texts):
-                texts.append(_tidy(text))
+            if (text := tidy(text_of(text))) not in ("", *texts):
+                texts.append(text)
     return descriptions
 
 
@@ -61,7 +59,3 @@ def _pairs_in(path: Path) -> list[tuple[object, object]]:
     if not pairs:
         raise ValueError(f"{str(path)!r} needs one column 'label' and one 'text'; it has {some(found)}.")
     return pairs
-
-
-def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip())

@@ -1,7 +1,6 @@
 """JSON files as tables: rows as they are, keyed JSON, and the exports of COCO, FiftyOne and Label Studio."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from .columns import ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, plain
@@ -52,7 +51,9 @@ def _is_row(value: dict[str, Any]) -> bool:
     )
 
 
-def _rows(values: Sequence[Any]) -> Records:
+def _rows(values: Any) -> Records:
+    if not isinstance(values, list):
+        return _keyed(values)
     if values and all(isinstance(value, list) and len(value) == 2 for value in values):
         return [{"image": image, "label": label} for image, label in values]
     if not all(isinstance(value, dict) for value in values):
@@ -139,11 +140,7 @@ def _keyed(document: dict[str, Any]) -> Records:
             raise ValueError("it divides the images into splits, and gives them no labels")
         return [{"image": image, "label": label} for label, images in document.items() for image in images]
     if all(key.lower() in SPLIT_NAMES for key in keys):
-        return [{**row, "split": split} for split, value in document.items() for row in _inner_rows(value)]
+        return [{**row, "split": split} for split, value in document.items() for row in _rows(value)]
     if len(nested) == 1:
-        return _inner_rows(nested[0])
+        return _rows(nested[0])
     raise ValueError('expected rows such as {"image": "a.jpg", "label": "cat"}, or {"a.jpg": "cat", ...}')
-
-
-def _inner_rows(value: Any) -> Records:
-    return _rows(value) if isinstance(value, list) else _keyed(value)

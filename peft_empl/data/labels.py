@@ -18,6 +18,7 @@ from ..messages import some, warn
 from .answers import NOT_LABELLED, answers_as_labels, holds_answers, unescaped
 from .columns import FLAGS, LABEL_COLUMNS, ReadOptions, holds_flags, label_columns_of, plain, review_column_of
 from .documents import labels_in
+from .words import text_of, tidy
 
 LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 
@@ -58,10 +59,10 @@ def read_labels(rows: Dataset, image_column: str, options: ReadOptions) -> Label
 
     if len(columns) > 1 or (options.as_tags and not declared and _is_one_tag(rows, column)):
         flags = zip(*([str(cell).strip().lower() for cell in rows[name]] for name in columns), strict=True)
-        return _from_flags(columns, [_tidy(name) for name in columns], [list(row) for row in flags], options.as_tags)
+        return _from_flags(columns, [tidy(name) for name in columns], [list(row) for row in flags], options.as_tags)
 
     cells = list(rows[column])
-    if holds_answers(rows) and not (is_list or declared) and _is_answer(rows, column):
+    if _is_answer(rows, column) and not (is_list or declared):
         cells = answers_as_labels(rows, column)
         is_list = column == "labels"
     lists = cells if is_list else [[cell] for cell in cells]
@@ -78,7 +79,7 @@ def read_labels(rows: Dataset, image_column: str, options: ReadOptions) -> Label
         return _from_flags(columns, [str(place) for place in range(len(filled[0]))], named, options.as_tags)
 
     spelling = _one_spelling([name for names in filled for name in names])
-    if not are_tags and options.label_separator is None:
+    if not (are_tags or _is_answer(rows, column)) and options.label_separator is None:
         _check_for_tags(set(spelling), rows, column, image_column, options.as_tags)
     classes = sorted(set(spelling.values()), key=lambda name: (int(name) if name.isdecimal() else -1, name))
     named = [names and [spelling[name] for name in names] for names in named]
@@ -103,9 +104,10 @@ def _is_one_tag(rows: Dataset, column: str) -> bool:
 
 
 def _is_answer(rows: Dataset, column: str) -> bool:
+    """Whether `predict` wrote the column, and so with whole labels."""
     if column == "labels":
-        return not review_column_of(rows)  # a review writes its tags as lists
-    return column == "label" or f"{column}_score" in rows.column_names
+        return holds_answers(rows) and not review_column_of(rows)  # a review writes its tags as lists
+    return holds_answers(rows) and (column == "label" or f"{column}_score" in rows.column_names)
 
 
 def _split_cells(named: Named, is_list: bool, separator: str | None) -> tuple[Named, bool]:
@@ -118,7 +120,7 @@ def _split_cells(named: Named, is_list: bool, separator: str | None) -> tuple[Na
     if not is_list and others and all(re.fullmatch(r"\[.*\]", text) for text in others):
         items = {text: _items_of_written_list(text) for text in others}
     elif separator:
-        items = {text: list(map(_tidy, text.split(separator))) for text in others}
+        items = {text: list(map(tidy, text.split(separator))) for text in others}
     cells = items | objects
     split = [names and [item for name in names for item in cells.get(name, [name])] for names in named]
     return list(map(_labelled, split)), are_tags or bool(items or separator)
@@ -137,19 +139,13 @@ def _is_blank(name: str) -> bool:
 
 
 def _name(value: object, declared: Sequence[str] | None, column: str) -> str:
-    if value is None or value != value:  # NaN is how pandas leaves a number empty
-        return ""
     if declared is not None and isinstance(value, int) and value != -1:
         if not 0 <= value < len(declared):
             raise ValueError(f"Label {value} is out of range: {column!r} has {len(declared)} classes.")
         return declared[value]
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, str | int | float | None):
         raise ValueError(f"The column {column!r} holds {type(value).__name__} values, not labels.")
-    return _tidy(str(int(value) if isinstance(value, float) and value.is_integer() else value))
-
-
-def _tidy(name: str) -> str:
-    return unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", name).replace("\xa0", " ").strip())
+    return tidy(text_of(value))
 
 
 def _items_of_object(text: str) -> list[str] | None:
@@ -160,7 +156,7 @@ def _items_of_object(text: str) -> list[str] | None:
             value = json.loads(text)
         if value is None and re.search(r"\{\s*'\w+':", text):
             raise ValueError(f"The label {text[:80]!r} is an object as Python prints it; write it as JSON.")
-    return None if value is None else list(map(_tidy, labels_in(value)))
+    return None if value is None else list(map(tidy, labels_in(value)))
 
 
 def _items_of_written_list(text: str) -> list[str]:
@@ -170,9 +166,9 @@ def _items_of_written_list(text: str) -> list[str]:
         return [number.removesuffix(".") for number in inside.split()]
     with suppress(json.JSONDecodeError):
         if all(isinstance(item, str) for item in json.loads(text)):
-            return list(map(_tidy, json.loads(text)))
+            return list(map(tidy, json.loads(text)))
     unescaped = re.sub(r"\\u([0-9a-f]{4})", lambda code: chr(int(code[1], 16)), inside)
-    return [_tidy("".join(groups)) for groups in LIST_ITEM.findall(unescaped)]
+    return [tidy("".join(groups)) for groups in LIST_ITEM.findall(unescaped)]
 
 
 def _one_spelling(names: Sequence[str]) -> dict[str, str]:
@@ -188,9 +184,7 @@ def _one_spelling(names: Sequence[str]) -> dict[str, str]:
 
 
 def _check_for_tags(names: set[str], rows: Dataset, column: str, image_column: str, as_tags: bool) -> None:
-    """Refuses labels that are lists of tags. Our answers and a folder's name always give whole labels."""
-    if holds_answers(rows) and _is_answer(rows, column):
-        return
+    """Refuses labels that are lists of tags. A folder's name is always a whole label."""
     for separator in "|;,/+ ":
         tags = {tag.strip() for name in names for tag in name.split(separator)}
         joined = {name for name in names if separator in name}
@@ -199,7 +193,7 @@ def _check_for_tags(names: set[str], rows: Dataset, column: str, image_column: s
         if joined and (is_clear or len(tags) < len(names) or tags <= names):
             paths = (cell for cell in rows[image_column] if isinstance(cell, str))
             folders = {name for path in paths for name in PurePath(path).parent.parts}
-            if not (joined := joined - {_tidy(unescaped(name)) for name in folders}):
+            if not (joined := joined - {tidy(unescaped(name)) for name in folders}):
                 continue
             doubt = (
                 f"The label {min(joined)!r} in {column!r} may be several tags. If so, pass `--label_separator "

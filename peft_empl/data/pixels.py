@@ -5,26 +5,17 @@ import struct
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 USUAL_DEPTHS = (8, 10, 12, 14, 16, 32)
 #: How far below 255 a channel may lie in a colour that counts as white.
 OFF_WHITE = 25
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def as_displayed(image: Image.Image, content: bytes = b"") -> Image.Image:
     """`content` is the file, if there is one: Pillow does not report a PNG's significant bits."""
     image.load()
-    turn = _turn(image)
+    orientation = _orientation(image)
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":
         image = Image.fromarray(to_8_bits(np.asarray(image), _declared_white(image, content)))
@@ -35,7 +26,10 @@ def as_displayed(image: Image.Image, content: bytes = b"") -> Image.Image:
         image.putalpha(alpha)
         image = Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
     image.info = {}  # what it said is applied, and must not be applied again
-    return image if turn is None else image.transpose(turn)
+    # Only this tag, as `exif_transpose` writes the others back, and fails on one of a wrong type.
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def has_more_pages(image: Image.Image) -> bool:
@@ -94,12 +88,11 @@ def _declared_white(image: Image.Image, content: bytes) -> int | None:
     return 2**bits - 1 if bits < 16 else None  # 16 and 32 are the sizes of the containers, whatever they hold
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    # Not `exif_transpose`: it writes the other tags back, and fails on one of a wrong type.
+def _orientation(image: Image.Image) -> object:
     try:
-        return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError, TypeError, OSError, struct.error):
-        return None
+        return 1
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

@@ -17,6 +17,7 @@ from .archives import scratch_folder
 from .columns import ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, TAG_COLUMNS, plain
 from .documents import Records, read_json
 from .files import names_an_image, read_text
+from .words import text_of
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -131,9 +132,7 @@ def _json_column(cells: Sequence[object]) -> list[str] | list[list[str] | None]:
 def _text(cell: object) -> str:
     if isinstance(cell, dict):  # as `datasets` writes an image
         return _text(cell["path"]) if "path" in cell else json.dumps(cell)
-    if cell is None or cell != cell:  # NaN is how pandas leaves a number empty
-        return ""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+    return text_of(cell)
 
 
 def _names_an_image(row: Sequence[str]) -> bool:

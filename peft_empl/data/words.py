@@ -15,6 +15,18 @@ SPLIT_NAMES = {
 }
 
 
+def tidy(text: str) -> str:
+    """Without the differences that cannot be seen."""
+    return unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text).replace("\xa0", " ").strip())
+
+
+def text_of(cell: object) -> str:
+    """A whole number has no `.0`."""
+    if cell is None or cell != cell:  # NaN is how pandas leaves a cell empty
+        return ""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
 def read_as_words(label: str) -> str:
     """ "golden retriever" for `golden_retriever`, `GoldenRetriever` and `Golden Retriever`."""
     label = unicodedata.normalize("NFC", label)

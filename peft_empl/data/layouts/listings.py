@@ -19,8 +19,10 @@ from ..paths import Finder, Search, with_files
 from ..tables import TABLE_SUFFIXES, read_tables
 from ..words import SPLIT_NAMES, by_split, split_in, words_in
 from .folders import only_stores
-from .reading import LABEL_FOLDERS, Reading, by_column, by_folder, divided, files_of, finder_for
+from .reading import Reading, by_column, by_folder, divided, files_of, finder_for
 
+#: Subfolders in which datasets keep their label files.
+LABEL_FOLDERS = ("annotations", "annotation", "labels", "lists", "meta", "metadata", "splits", "imagesets")
 BOX_COLUMNS = ({"xmin", "ymin", "xmax", "ymax"}, {"x1", "y1", "x2", "y2"}, {"x", "y", "w", "h"}, {"bbox"}, {"bboxx"})
 #: COCO's download has these annotations of the same images beside `instances_train2017.json` and its like.
 BESIDE_INSTANCES = re.compile(r"^(captions|person_keypoints|stuff|panoptic)(?=_.*\.json$)")

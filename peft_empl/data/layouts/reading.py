@@ -14,8 +14,6 @@ from ..words import SPLIT_NAMES, split_in
 
 Splits = dict[str, Dataset]
 
-#: Subfolders in which datasets keep their label files.
-LABEL_FOLDERS = ("annotations", "annotation", "labels", "lists", "meta", "metadata", "splits", "imagesets")
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "dataset")
 
 
