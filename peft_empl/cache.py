@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def cache_root() -> Path:
 
 def cache_size() -> tuple[int, int]:
     """The number of entries, and the bytes that they and their folders take on the disk."""
-    files, size = list(_entries()), 0
+    files, size = _entries(), 0
     for path in {*files, *(file.parent for file in files)}:
         with suppress(FileNotFoundError):  # another run's draft
             size += 512 * found.st_blocks if hasattr(found := path.stat(), "st_blocks") else found.st_size
@@ -41,19 +41,17 @@ def cache_size() -> tuple[int, int]:
 def clear_cache() -> None:
     """Remove the entries, and the folders that this empties."""
     root = cache_root()
-    for file in list(_entries()):
+    for file in _entries():
         file.unlink(missing_ok=True)
         with suppress(OSError):
             for folder in file.relative_to(root).parents[:-1]:
                 (root / folder).rmdir()
 
 
-def _entries() -> Iterator[Path]:
+def _entries() -> list[Path]:
     root = cache_root()
-    for section in SECTIONS:
-        for path in (root / section).rglob("*"):
-            if _OUR_PATHS.fullmatch(path.relative_to(root).as_posix()) and path.is_file():
-                yield path
+    paths = (path for section in SECTIONS for path in (root / section).rglob("*"))
+    return [path for path in paths if _OUR_PATHS.fullmatch(path.relative_to(root).as_posix()) and path.is_file()]
 
 
 def warn_of_no_cache(error: Exception) -> None:

@@ -26,7 +26,8 @@ JOURNAL = ".journal"
 DRAFT = re.compile(r"\.draft-[0-9a-f]{8}-[0-9a-f]{32}")
 SECONDS_BEFORE_NOTICE = 5
 
-_held: set[tuple[int, int, str]] = set()
+#: One for each process, thread and path. Its owner may take it again while it holds it.
+_locks: dict[tuple[int, int, str], FileLock] = {}
 
 
 def checksum(content: bytes | str) -> str:
@@ -51,21 +52,17 @@ def real_path(path: AnyPath) -> Path:
 def locked(path: AnyPath) -> Iterator[None]:
     """One writer at a time on this machine. A change in place holds this from its read to its write; it may nest."""
     key = checksum(f"{os.path.normcase(real_path(path))} {Path.home()}")
-    if (holder := (os.getpid(), threading.get_ident(), key)) in _held:
-        yield
-        return
     # The lock lies elsewhere, so that it is never uploaded with a folder.
     lock = FileLock(Path(tempfile.gettempdir(), f"peft-empl-{key}.lock"), thread_local=False)
+    lock = _locks.setdefault((os.getpid(), threading.get_ident(), key), lock)
     try:
         lock.acquire(SECONDS_BEFORE_NOTICE)
     except Timeout:
         print(f"Waiting for another run that writes to {printable(os.fspath(path))}", file=sys.stderr, flush=True)
         lock.acquire()
-    _held.add(holder)
     try:
         yield
     finally:
-        _held.remove(holder)
         lock.release()
 
 
@@ -120,10 +117,6 @@ def write_together(folder: AnyPath, files: Mapping[str, bytes], remove: Collecti
 def current(folder: Path, name: str) -> Path:
     """Where the last complete `write_together` has this file."""
     return waiting if (waiting := folder / PENDING / name).is_file() else folder / name
-
-
-def read_current(folder: Path, name: str) -> bytes | None:
-    return path.read_bytes() if (path := current(folder, name)).exists() else None
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def test_a_stop_never_leaves_a_new_file_beside_a_removed_one(tmp_path, monkeypat
         with pytest.raises(KeyboardInterrupt):
             writing.write_together(tmp_path, {"graph": b"new", "labels": b"new"}, remove=["graph", "labels", "stale"])
     assert len({path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}) <= 1
-    assert [writing.read_current(tmp_path, name) for name in ("graph", "labels")] == [b"new", b"new"]
+    assert [writing.current(tmp_path, name).read_bytes() for name in ("graph", "labels")] == [b"new", b"new"]
     writing.write_together(tmp_path, {"other": b"other"})
     assert contents(tmp_path) == {"graph": b"new", "labels": b"new", "other": b"other"}
 

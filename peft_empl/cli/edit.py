@@ -1,28 +1,17 @@
 """Rename, describe, merge or drop an adapter's classes, with no images."""
 
 import argparse
+from functools import partial
 
+from ..messages import counted, some
 from .common import add_hub_flags, check_destination, publish
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("adapter", help="the folder, Hub id or ID@REVISION of an adapter")
-    parser.add_argument(
-        "--rename",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("OLD", "NEW"),
-        help="onto another class: merge the two",
-    )
-    parser.add_argument(
-        "--describe",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("LABEL", "TEXT"),
-        help="what the model reads for a class; repeat it for several texts",
-    )
+    pairs = partial(parser.add_argument, nargs=2, action="append", default=[])
+    pairs("--rename", metavar=("OLD", "NEW"), help="onto another class: merge the two")
+    pairs("--describe", metavar=("LABEL", "TEXT"), help="what the model reads for a class; repeat it for several texts")
     parser.add_argument("--drop", nargs="+", action="extend", default=[], metavar="NAME")
     parser.add_argument("--view", help="the view to edit, if several have a class of that name")
     parser.add_argument("--base_model", help="a copy of the adapter's base model, if it has moved")
@@ -32,7 +21,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..adapter.changing.editing import edit
-    from ..messages import counted, some
 
     check_destination(args)
     if len(rename := dict(args.rename)) < len(args.rename):

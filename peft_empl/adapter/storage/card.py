@@ -77,13 +77,10 @@ def render_card(name: str, adapter: CardFacts) -> str:
         base_model=public_name(base_model) or "a model",
         is_on_hub=is_on_hub(base_model),
         adapter=adapter,
-        views=adapter.classes,
         without_images={view: adapter.counts[view].count(0) for view in record.recipes},
         listed=LISTED_CLASSES,
         counts=[round(count) for of_view in adapter.counts.values() for count in of_view if count],
-        images=adapter.images,
         settings={**settings_of(adapter), **record.history},
-        results=adapter.results,
         titles=METRIC_TITLES,
     )
 

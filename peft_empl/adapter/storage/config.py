@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, fields, make_dataclass
 from enum import Enum
+from pathlib import Path
 from typing import Any, ClassVar
 
 from peft import PeftConfig
@@ -10,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ...bounds import check
 from ...settings import HELP, Settings, checked_settings, preset
-from .files import config_of_weights
+from ...writing import current
+from .files import WEIGHTS_FILE
 from .migration import upgraded
 from .records import FORMAT_VERSION, Origin, Records
 
@@ -70,8 +72,10 @@ class EMPLConfig(_Written, Settings, PeftConfig):
 
     @classmethod
     def from_json_file(cls, path_json_file: str, **kwargs: Any) -> Any:
-        """PEFT reads the config through this."""
-        return super().from_json_file(config_of_weights(path_json_file), **kwargs)
+        """PEFT reads through this. After a kill between a save's files, the config that fits the weights is pending."""
+        file = Path(path_json_file)
+        weights_have_moved = current(file.parent, WEIGHTS_FILE).parent == file.parent
+        return super().from_json_file(str(current(file.parent, file.name) if weights_have_moved else file), **kwargs)
 
 
 EMPLConfig.__doc__ = str(EMPLConfig.__doc__).rstrip() + "".join(

@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, partial
+from functools import cache
 from importlib import resources
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from ...backbones.hub import source_options
-from ...writing import AnyPath, check_writable, current, locked, read_current, write_together
+from ...writing import AnyPath, check_writable, current, locked, write_together
 from .notes import ADAPTER_CARD, Read, card_files, card_names, given_header
 
 CONFIG_FILE = "adapter_config.json"
@@ -41,15 +41,8 @@ def find_file(source: str, name: str, revision: str | None = None) -> Path:
         ) from error
 
 
-def config_of_weights(config_file: str) -> str:
-    """After a kill between a save's two files, the config that fits the weights in the folder is still pending."""
-    folder = Path(config_file).parent
-    weights_have_moved = current(folder, WEIGHTS_FILE) == folder / WEIGHTS_FILE
-    return str(current(folder, Path(config_file).name)) if weights_have_moved else config_file
-
-
 def reader_of(folder: AnyPath) -> Read:
-    return partial(read_current, Path(folder).expanduser())
+    return lambda name: path.read_bytes() if (path := current(Path(folder).expanduser(), name)).exists() else None
 
 
 def name_of(folder: AnyPath) -> str:
@@ -89,7 +82,7 @@ def save_adapter(folder: AnyPath, files: dict[str, bytes], card: RenderCard) -> 
 
 def card_header(folder: AnyPath) -> dict[str, str | list[str]]:
     """The `license`, `language`, `datasets` and further `tags` of our card in a local folder, where it has them."""
-    return given_header(reader_of(folder), ADAPTER_CARD) if os.path.isdir(os.path.expanduser(folder)) else {}
+    return given_header(reader_of(folder), ADAPTER_CARD)
 
 
 def check_license(license: str | Sequence[str] | None) -> None:
@@ -147,7 +140,13 @@ def commit(
         return Path(api.hf_hub_download(repo_id, name, revision=revision)).read_bytes() if exists(name) else None
 
     try:
-        repo_id = _create_repo(api, repo_id, private, revision)
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id  # now with its owner
+        if private and not api.model_info(repo_id).private:
+            raise ValueError(
+                f"{repo_id!r} is public already, and statistics reveal images. Make it private, or use another id."
+            )
+        if revision not in (None, "main") and not str(revision).startswith("refs/"):
+            api.create_branch(repo_id, branch=str(revision), exist_ok=True)
         files = contents(repo_id, read)
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(*file) for file in files.items()),
@@ -162,22 +161,9 @@ def commit(
 
 
 def _check_free(read: Read, place: str) -> None:
-    if not holds_adapter(read):
-        for name in (CONFIG_FILE, WEIGHTS_FILE, "adapter_model.bin"):
-            if read(name):
-                raise FileExistsError(
-                    f"{place!r} holds an {name} that is not peft-empl's, such as a LoRA's; use another place."
-                )
-    card_names(read, ADAPTER_CARD)
-
-
-def _create_repo(api: HfApi, repo_id: str, private: bool | None, revision: str | None) -> str:
-    """Returns the id with its owner."""
-    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-    if private and not api.model_info(repo_id).private:
-        raise ValueError(
-            f"{repo_id!r} is public already, and statistics reveal images. Make it private, or use another id."
+    names = [] if holds_adapter(read) else [CONFIG_FILE, WEIGHTS_FILE, "adapter_model.bin"]
+    if name := next(filter(read, names), None):
+        raise FileExistsError(
+            f"{place!r} holds an {name} that is not peft-empl's, such as a LoRA's; use another place."
         )
-    if revision not in (None, "main") and not str(revision).startswith("refs/"):
-        api.create_branch(repo_id, branch=str(revision), exist_ok=True)
-    return repo_id
+    card_names(read, ADAPTER_CARD)
