@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from ..messages import printable
+from ..writing import locked
 from . import add, cache, check, compose, edit, evaluate, export, inspect, predict, search, train
 
 COMMANDS = {
@@ -60,8 +61,6 @@ def _print_any_name() -> None:
 
 def _turn_to_write(args: argparse.Namespace) -> AbstractContextManager[None]:
     """A command may read the folder that it writes, so it holds the lock throughout. Only the first process writes."""
-    from ..writing import locked
-
     writes = getattr(args, "output_dir", None) is not None and os.environ.get("RANK", "0") == "0"
     return locked(args.output_dir) if writes else nullcontext()
 

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,18 +51,14 @@ def add_data_flags(
     learns: bool = False,
 ) -> None:
     parser.add_argument("--dataset", required=required, help="class folders, a table, an archive or a Hub id")
-    several = "; several are each a view of their own" if learns else ""
-    parser.add_argument(
-        "--label_column",
-        nargs="+" if learns else 1,
-        action="extend",
-        metavar="NAME",
-        help=f"default: found by its name or type{several}",
-    )
+    columns = partial(parser.add_argument, "--label_column", action="extend", metavar="NAME")
     if learns:
+        columns(nargs="+", help="default: found by its name or type; several are each a view of their own")
         parser.add_argument(
             "--descriptions", metavar="FILE", help="what each class shows: a table of label and text, or a JSON object"
         )
+    else:
+        columns(nargs=1, help="default: found by its name or type")
     parser.add_argument("--image_column", metavar="NAME", help="default: found by its name or type")
     parser.add_argument("--image_dir", metavar="DIR", help="the folder of the images that a table names")
     parser.add_argument("--label_separator", metavar="S", help="what separates the tags within one cell")

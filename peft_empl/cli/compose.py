@@ -3,17 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from .common import (
-    DATA_FLAGS,
-    add_base_model_flags,
-    add_data_flags,
-    add_hub_flags,
-    check_destination,
-    print_table,
-    publish,
-    read_options,
-    warn_of_ignored,
-)
+from . import common
 
 if TYPE_CHECKING:
     from ..adapter.adapter import Adapter
@@ -37,31 +27,31 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pair_template", help="the text of a pair of views, such as '{color} coloured {object}'")
     parser.add_argument("--preset", help="what replay trains, such as deep or empl (default: the kind of the parts)")
     parser.add_argument("--seed", type=int, help="of the draws (default: 0)")
-    add_hub_flags(parser)
-    add_data_flags(parser, required=False)
-    add_base_model_flags(parser)
+    common.add_hub_flags(parser)
+    common.add_data_flags(parser, required=False)
+    common.add_base_model_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from ..data.sources import read_training_rows
     from ..training.composing import compose
 
-    check_destination(args)
+    common.check_destination(args)
     if args.weights and "auto" in args.weights and len(args.weights) > 1:
         raise ValueError("`--weights auto` takes no numbers.")
     if args.dataset is None and args.classes:
         raise ValueError("`--classes` chooses rows of `--dataset`. To leave classes out, use `peft-empl edit --drop`.")
     if args.dataset is None:
-        warn_of_ignored(args, [*DATA_FLAGS, "backend"], "without `--dataset`")
+        common.warn_of_ignored(args, [*common.DATA_FLAGS, "backend"], "without `--dataset`")
     if args.method != "replay" and args.weights != ["auto"]:
-        warn_of_ignored(args, ["base_model", "device", "dtype", "seed"], "here: this composition runs no model")
-    data = args.dataset and read_training_rows(args.dataset, read_options(args), args.classes)
+        common.warn_of_ignored(args, ["base_model", "device", "dtype", "seed"], "here: this composition runs no model")
+    data = args.dataset and read_training_rows(args.dataset, common.read_options(args), args.classes)
     weights = args.weights[0] if args.weights == ["auto"] else args.weights
     names = ("remove", "pair_template", "preset", "base_model", "device", "dtype", "backend")
     options = {name: getattr(args, name) for name in names}
     composite = compose(args.adapters, weights, args.method, dataset=data, seed=args.seed or 0, **options)
     print_parts(composite)
-    publish(composite, args)
+    common.publish(composite, args)
 
 
 def print_parts(adapter: "Adapter") -> None:
@@ -70,4 +60,4 @@ def print_parts(adapter: "Adapter") -> None:
         images = "pseudo-labels" if part.is_pool else str(len(part.images.ids)) if part.images else "none"
         images += ", all in another part" if part.images and part.images.redundant else ""
         rows.append([part.name or "(itself)", f"{part.weight:.3f}", part.view, str(len(part.classes)), images])
-    print_table(rows)
+    common.print_table(rows)
