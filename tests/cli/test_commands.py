@@ -26,6 +26,12 @@ def train(cli, clip, tmp_path):
     )
 
 
+@pytest.fixture
+def no_steps(train):
+    """For tests of what is read and reported, which no step changes."""
+    return lambda *flags: train("--max_steps", 0, *flags)
+
+
 def counts(folder):
     return [part["statistics"]["counts"] for part in Adapter.load(folder).config.parts]
 
@@ -62,7 +68,7 @@ def test_train_then_evaluate(train, cli, data, tmp_path):
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("curves.png", "confusion.png"))
 
 
-def test_training_accuracy_is_never_shown_as_a_test(train, cli, data, tmp_path):
+def test_training_accuracy_is_never_shown_as_a_test(train, no_steps, cli, data, tmp_path):
     assert train("--dataset", data / "train").out.startswith("estimate, 12 images left out in turn")
     assert "model-index" not in (tmp_path / "out/README.md").read_text()
     assert (
@@ -70,7 +76,7 @@ def test_training_accuracy_is_never_shown_as_a_test(train, cli, data, tmp_path):
     )
     assert train("--dataset", data / "train", "--no_class_statistics").out.startswith("training images (not a test)")
     assert "## Results" not in (tmp_path / "out/README.md").read_text()
-    assert train("--dataset", data / "train", "--holdout", 0.25).out.startswith("holdout, 3 images")
+    assert no_steps("--dataset", data / "train", "--holdout", 0.25).out.startswith("holdout, 3 images")
     assert counts(tmp_path / "out") == [[3, 3, 3]]
 
 
@@ -158,6 +164,15 @@ def test_the_cache_can_be_seen_and_cleared(train, cli, data, empty_cache, monkey
     assert (empty_cache / "mine.txt").exists()
 
 
+@pytest.fixture(scope="module")
+def strangers(other_clip, tmp_path_factory):
+    """A model of another kind, and an adapter of another model."""
+    root = tmp_path_factory.mktemp("strangers")
+    tf.BertConfig(**TOWER).save_pretrained(root / "BERT")
+    other_clip.adapted().save_pretrained(root / "OTHER")
+    return root
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -180,11 +195,9 @@ def test_the_cache_can_be_seen_and_cleared(train, cli, data, empty_cache, monkey
         (["--resume"], "checkpoint"),
     ],
 )
-def test_bad_input_gets_one_line_before_any_work(train, data, parts, other_clip, tmp_path, empty_cache, flags, message):
+def test_bad_input_gets_one_line_before_any_work(train, data, parts, strangers, tmp_path, empty_cache, flags, message):
     shutil.copytree(parts[0], tmp_path / "out")
-    tf.BertConfig(**TOWER).save_pretrained(tmp_path / "BERT")
-    other_clip.adapted().save_pretrained(tmp_path / "OTHER")
-    outcome = train("--dataset", data, *(tmp_path / flag if flag in ("BERT", "OTHER") else flag for flag in flags))
+    outcome = train("--dataset", data, *(strangers / flag if flag in ("BERT", "OTHER") else flag for flag in flags))
     assert outcome.code != 0
     assert (outcome.out, outcome.err.count("\n")) == ("", 1)
     assert message in outcome.err
@@ -198,12 +211,14 @@ def test_an_unknown_device_gets_one_line(cli, parts, data):
     assert "'gpu'" in outcome.err
 
 
-def test_a_run_says_what_it_read(train, data):
-    assert train("--dataset", data).err.startswith("Read train: 12 images of 3 classes; test: 6 images of 3 classes.")
+def test_a_run_says_what_it_read(no_steps, data):
+    assert no_steps("--dataset", data).err.startswith(
+        "Read train: 12 images of 3 classes; test: 6 images of 3 classes."
+    )
 
 
-def test_the_adapters_other_classes_compete_in_evaluate(train, cli, data, tmp_path):
-    train("--dataset", data)
+def test_the_adapters_other_classes_compete_in_evaluate(no_steps, cli, data, tmp_path):
+    no_steps("--dataset", data)
     test = write_folder(tmp_path / "test", ["cat", "AnnualCrop"], 2, start=20)
     (test / "AnnualCrop").rename(test / "golden_retriever")
 
@@ -215,17 +230,17 @@ def test_the_adapters_other_classes_compete_in_evaluate(train, cli, data, tmp_pa
     assert figures("--classes", *CLASSES)["accuracy"] == 0.5
 
 
-def test_an_image_in_both_splits_is_left_out_of_the_test(train, tmp_path):
+def test_an_image_in_both_splits_is_left_out_of_the_test(no_steps, tmp_path):
     write_folder(tmp_path / "data/train"), write_folder(tmp_path / "data/test", start=3)
-    outcome = train("--dataset", tmp_path / "data")
+    outcome = no_steps("--dataset", tmp_path / "data")
     assert "3 of the 12 images are training images" in outcome.err
     assert outcome.out.startswith("test, 9 images")
 
 
-def test_an_image_under_two_labels_is_named(train, tmp_path):
+def test_an_image_under_two_labels_is_named(no_steps, tmp_path):
     data = write_folder(tmp_path / "data")
     shutil.copy(data / "cat/0.png", data / "golden_retriever/copy.png")
-    assert f"'{data}/cat/0.png' and '{data}/golden_retriever/copy.png'" in train("--dataset", data).err
+    assert f"'{data}/cat/0.png' and '{data}/golden_retriever/copy.png'" in no_steps("--dataset", data).err
 
 
 def test_work_goes_on_without_a_cache(train, cli, data, tmp_path, monkeypatch):

@@ -56,3 +56,7 @@ def test_bad_input_names_its_cause(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         read_descriptions(tmp_path / name)
+
+
+def test_a_label_is_tidied_as_in_a_dataset():
+    assert read_descriptions({"sea\xa0lion\u200b": "a seal"}) == {"sea lion": ["a seal"]}
