@@ -1,14 +1,14 @@
 """Flags and printing that several subcommands share."""
 
 import argparse
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..messages import printable, some
+from ..messages import printable, some, warn
 
 if TYPE_CHECKING:
     from ..adapter.adapter import Adapter
@@ -51,18 +51,14 @@ def add_data_flags(
     learns: bool = False,
 ) -> None:
     parser.add_argument("--dataset", required=required, help="class folders, a table, an archive or a Hub id")
-    several = "; several are each a view of their own" if learns else ""
-    parser.add_argument(
-        "--label_column",
-        nargs="+" if learns else 1,
-        action="extend",
-        metavar="NAME",
-        help=f"default: found by its name or type{several}",
-    )
+    columns = partial(parser.add_argument, "--label_column", action="extend", metavar="NAME")
     if learns:
+        columns(nargs="+", help="default: found by its name or type; several are each a view of their own")
         parser.add_argument(
             "--descriptions", metavar="FILE", help="what each class shows: a table of label and text, or a JSON object"
         )
+    else:
+        columns(nargs=1, help="default: found by its name or type")
     parser.add_argument("--image_column", metavar="NAME", help="default: found by its name or type")
     parser.add_argument("--image_dir", metavar="DIR", help="the folder of the images that a table names")
     parser.add_argument("--label_separator", metavar="S", help="what separates the tags within one cell")
@@ -111,7 +107,7 @@ def scoring_of(args: argparse.Namespace) -> "Scoring":
 def warn_of_ignored(args: argparse.Namespace, names: Sequence[str], reason: str) -> None:
     for name in names:
         if getattr(args, name) is not None:
-            warnings.warn(f"`--{name}` is ignored {reason}.", stacklevel=1)
+            warn(f"`--{name}` is ignored {reason}.")
 
 
 def open_adapter(args: argparse.Namespace) -> tuple["AdaptedModel", "ImageEncoder"]:
@@ -138,7 +134,7 @@ def publish(adapter: "Adapter", args: argparse.Namespace) -> None:
     adapter.save_pretrained(args.output_dir)
     print(f"The adapter is in {printable(args.output_dir)}", flush=True)
     if copies := _copies_with_other_classes(adapter, Path(args.output_dir).expanduser()):
-        warnings.warn(f"Earlier copies in that folder still hold classes that are gone: {some(copies)}.", stacklevel=1)
+        warn(f"Earlier copies in that folder still hold classes that are gone: {some(copies)}.")
     if args.push_to_hub:
         print(f"Pushed to {adapter.push_to_hub(hub_id(args), args.hub_private_repo).repo_url}")
 

@@ -18,7 +18,7 @@ from ..data.features import FeatureSet
 from ..heads.copies import have_copies, joined_groups
 from ..heads.tags import best_threshold
 from ..heads.tasks import task_of
-from ..losses.learners import ranking_loss
+from ..losses.terms import ranking_loss
 from ..numerics import unit
 from ..prompts.names import ClassList
 from . import metrics
