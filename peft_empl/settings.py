@@ -1,12 +1,12 @@
 """The settings of an adapter. The help beside each goes into `EMPLConfig`'s docstring and `train --help`."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from string import Formatter
 from typing import Annotated, Any, Literal
 
 from .bounds import Flag, Weight, check, within
+from .messages import warn
 
 MAX_CLASSES = 100_000
 MAX_SAMPLES = 1000
@@ -164,7 +164,7 @@ def warn_of_idle(settings: Settings, before: Settings | None = None) -> None:
     for names, is_used, needed in rules:
         for name in names:
             if not is_used and getattr(settings, name) != getattr(before or Settings(), name):
-                warnings.warn(f"`{name}` has no effect on training without {needed}.", stacklevel=2)
+                warn(f"`{name}` has no effect on training without {needed}.")
 
 
 def checked_settings(values: Mapping[str, Any]) -> Settings:

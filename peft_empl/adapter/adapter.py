@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -18,6 +17,7 @@ from ..backbones.layers import POOLED, Layers
 from ..cache import digest
 from ..heads.classes import ClassModel
 from ..heads.tasks import SINGLE_LABEL, TAGS, Model, Task
+from ..messages import warn
 from ..prompts.kinds import scaled_weights
 from ..prompts.names import ClassList
 from ..settings import Settings, checked_settings
@@ -137,10 +137,9 @@ class Adapter(AdapterRecord):
         draft = replace(self, parts=tuple(parts), results=())
         while stale := [part for part in draft.parts if part.is_pool and not draft._fits_labels(part)]:
             draft = replace(draft, parts=tuple(part for part in draft.parts if part not in stale))
-            warnings.warn(
+            warn(
                 "The labels or classes have changed, so the unlabelled images' pseudo-labels are dropped. "
-                "Make them again with `peft-empl add ADAPTER --unlabelled DIR --output_dir ADAPTER`.",
-                stacklevel=2,
+                "Make them again with `peft-empl add ADAPTER --unlabelled DIR --output_dir ADAPTER`."
             )
         labellings = {part: one for view in draft.views for part, one in draft.labellings(view).items()}
         by_view = ([one for part, one in labellings.items() if part.view == view] for view in draft.views)
@@ -256,7 +255,7 @@ class Adapter(AdapterRecord):
         """
         check_license(self.card_header.get("license"))
         if not is_on_hub(base := public_name(self.config.base_model_name_or_path)):
-            warnings.warn(f"The base model {base!r} is no Hub id, so others will need `base_model`.", stacklevel=2)
+            warn(f"The base model {base!r} is no Hub id, so others will need `base_model`.")
         public = replace(self, origin=replace(self.origin, base_model_name_or_path=base))
         message = commit_message or "Upload a prompt adapter"
         return upload(repo_id, public._files(), public._card, message, private, token, revision)

@@ -1,6 +1,5 @@
 """An adapter on a base model: from class names to a head, and from images to a step's loss."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +21,7 @@ from ..heads.tasks import task_of
 from ..losses.energy import SampledLogits
 from ..losses.step import Step, draw_step
 from ..losses.terms import loss_terms
+from ..messages import warn
 from ..prompts.context import Context
 from ..prompts.encoder import TextEncoder, mean_over_texts
 from ..prompts.kinds import combine
@@ -172,10 +172,9 @@ class AdaptedModel:
             name = read_name(self.text.tokenizer, label, texts, max_tokens)
             if texts or label not in negations or any(one.index(name) is not None for one in views):
                 return name
-            warnings.warn(
+            warn(
                 f"The model cannot read a negation, so it reads {label!r} as {negations[label]!r}. "
-                "`--descriptions` can say what those images do show.",
-                stacklevel=1,
+                "`--descriptions` can say what those images do show."
             )
             return read_name(self.text.tokenizer, label, [negations[label]], max_tokens)
 

@@ -21,6 +21,7 @@ from ..data.features import ImageEncoder, sources_of
 from ..data.images import UnreadableImageError, is_dataset, is_one_image, path_of
 from ..data.pile import list_pile
 from ..heads.filter import answering
+from ..messages import warn
 from ..numerics import unit
 from ..tuner.live import attach
 from .answers import Answer, Answerer, check_top_k
@@ -218,7 +219,7 @@ class PromptClassifier:
         files = list_pile(list(map(os.fspath, paths)))
         matches, errors = search_pile(self._adapted, self._encoder, files, text, like, unlike, top_k)
         for error in errors:
-            warnings.warn(str(error), stacklevel=2)
+            warn(str(error))
         return matches
 
     def embed(self, images: Images) -> Tensor:

@@ -1,7 +1,6 @@
 """Predictions for files and folders, as `peft-empl predict` reports them."""
 
 import os
-import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -20,6 +19,7 @@ from ..backbones.encoder import NoTextTowerError
 from ..backbones.loading import pick_device
 from ..data.features import ImageEncoder
 from ..data.images import images_in
+from ..messages import warn
 from ..writing import AnyPath
 from .answers import Answer, Answerer
 from .classifier import PromptClassifier, model_and_encoder
@@ -95,7 +95,7 @@ def sort_images(
     answers = []
     for answer in predict_files(answerer, encoder, files, table, sort_into, Processes()):
         if "error" in answer:
-            warnings.warn(answer["error"], stacklevel=2)
+            warn(answer["error"])
         else:
             answers.append(answer)
     return answers
@@ -162,4 +162,4 @@ def predict_files(
         table.lay_out(kept[0], answerer.top_k)
         table.save([(given, kept)], given.schema)
     elif table:
-        warnings.warn(f"There are no answers, so {table.name!r} is not written.", stacklevel=2)
+        warn(f"There are no answers, so {table.name!r} is not written.")

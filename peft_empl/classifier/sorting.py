@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +16,7 @@ import pyarrow.parquet as pq
 
 from ..cache import digest
 from ..data.answers import NONE_OF_THESE, UNSURE, escaped, joined_tags
-from ..messages import as_cell, counted, some
+from ..messages import as_cell, counted, some, warn
 from ..outputs import TableOutput
 from ..writing import DRAFT, AnyPath, check_writable, drafting, locked, real_path
 from .answers import Answer
@@ -116,7 +115,7 @@ class Folders:
         if copies := len(files) - len(others):
             if not others:
                 raise ValueError(f"All these images are in {str(self.root)!r} already; name another folder for copies.")
-            warnings.warn(f"Passed over {counted(copies, 'image')} already in {str(self.root)!r}.", stacklevel=2)
+            warn(f"Passed over {counted(copies, 'image')} already in {str(self.root)!r}.")
         return others
 
     def _gets_copies(self, folder: str) -> bool:
@@ -133,10 +132,9 @@ class Folders:
             self._list_earlier_copies()
             yield self
         if stale := sorted(path.relative_to(self.root).as_posix() for path in self._stale):
-            warnings.warn(
+            warn(
                 f"These earlier copies in {str(self.root)!r} are of images that now have another answer, and were "
-                f"not removed: {some(stale, len(stale))}.",
-                stacklevel=2,
+                f"not removed: {some(stale, len(stale))}."
             )
 
     def add(self, answer: Answer) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +20,7 @@ from ..backbones.engines import Engine, int8_pays, is_int8
 from ..backbones.identity import fingerprint
 from ..backbones.layers import Layers
 from ..cache import TensorCache, digest
-from ..messages import counted
+from ..messages import counted, warn
 from .images import Header, ImageSource, UnreadableImageError, describe_image, each_image, header_of, open_image
 
 if TYPE_CHECKING:
@@ -119,10 +118,9 @@ def sources_of(images: object) -> Iterable[ImageSource]:
 
 @cache  # once is enough
 def _advise_int8() -> None:
-    warnings.warn(
+    warn(
         f"At this pace, encoding the images takes over {LONG_SECONDS // 60} minutes. On this CPU `--dtype int8` is "
-        "faster and nearly as accurate; it needs `pip install 'peft-empl[int8]'`.",
-        stacklevel=2,
+        "faster and nearly as accurate; it needs `pip install 'peft-empl[int8]'`."
     )
 
 
@@ -200,10 +198,9 @@ class ImageEncoder:
                 _advise_int8()
             yield Batch(list(loaded), [header.content_key for header, _ in loaded.values()], features, errors)
         if with_more_pages:
-            warnings.warn(
+            warn(
                 f"Read only the first page or frame of {counted(len(with_more_pages), 'file')} with several, such as "
-                f"{min(with_more_pages)}. To use the others, save each as a file of its own.",
-                stacklevel=2,
+                f"{min(with_more_pages)}. To use the others, save each as a file of its own."
             )
 
     def _features_of(self, loaded: list[tuple[Header, Tensor]], cache: TensorCache | None) -> Tensor:

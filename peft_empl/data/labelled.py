@@ -11,7 +11,7 @@ from datasets import Dataset
 from torch import Tensor
 
 from ..cache import digest
-from ..messages import counted, some
+from ..messages import counted, some, warn
 from ..numerics import first_occurrences
 from .columns import FEATURE_COLUMN, MissingDataError, group_names, image_column_of, undecoded, without_groups
 from .decisions import Decision, ids_of_dropped, read_decisions, without_dropped
@@ -63,7 +63,7 @@ class LabelledImages(WithLabels):
         if not (labelled.any() if options.as_tags else any(labels.named)):
             raise MissingDataError(f"None of the {len(rows)} images has a label in {some(labels.columns)}.")
         if not labelled.all():
-            warnings.warn(f"Left out {int((~labelled).sum())} of {len(rows)} rows, which have no label.", stacklevel=2)
+            warn(f"Left out {int((~labelled).sum())} of {len(rows)} rows, which have no label.")
         columns = (image_column, *labels.columns)
         kind = TaggedImages if labels.are_tags else cls
         whole = kind(images, labels.classes, labels.as_tensor(), torch.tensor(positions), groups, columns)
@@ -116,7 +116,7 @@ class LabelledImages(WithLabels):
         if differ:
             pairs = "; ".join(f"{self.name_of(int(firsts[row]))!r} and {self.name_of(row)!r}" for row in differ[:10])
             found = f"Found {counted(len(differ), 'image')} again under another label"
-            warnings.warn(f"{found}: {pairs}. {self.under_two_labels}", stacklevel=2)
+            warn(f"{found}: {pairs}. {self.under_two_labels}")
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -184,7 +184,7 @@ class LabelledImages(WithLabels):
         tagged = len(self) - len(untagged)
         chosen[untagged[: max(round(len(untagged) * int(chosen.sum()) / tagged), 1) if tagged else shots]] = True
         if short := [name for name, count in zip(self.classes, self.counts.tolist(), strict=True) if 0 < count < shots]:
-            warnings.warn(f"Fewer than {shots} images, so all are used: {some(short)}.", stacklevel=2)
+            warn(f"Fewer than {shots} images, so all are used: {some(short)}.")
         return self.select(chosen)
 
     def test_sample(self, count: int, seed: int) -> "LabelledImages":

@@ -1,7 +1,6 @@
 """From what a user names as a dataset to the rows that a run trains or tests on."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -13,7 +12,7 @@ from datasets import ClassLabel, Dataset, Features, Image
 from PIL.Image import fromarray
 from sklearn.datasets import load_digits
 
-from ..messages import counted, some
+from ..messages import counted, some, warn
 from .columns import MissingDataError, ReadOptions, group_names, plain
 from .decisions import ids_of_dropped
 from .labelled import LabelledImages
@@ -117,7 +116,7 @@ def read_training_data(
     if classes and not train.counts.all():
         raise ValueError(f"The class {train.classes[int(train.counts.argmin())]!r} has no training images.")
     if empty := [name for name, count in zip(train.classes, train.counts.tolist(), strict=True) if not count]:
-        warnings.warn(f"Classes with no training image are left out: {some(empty)}.", stacklevel=2)
+        warn(f"Classes with no training image are left out: {some(empty)}.")
     train = train.without_empty_classes()
     if not train.classes:
         raise ValueError(f"None of the {len(train)} training images has a tag.")
@@ -139,7 +138,7 @@ def _held_out(splits: Splits, options: ReadOptions) -> tuple[str, LabelledImages
             return name, data
         except MissingDataError as error:
             size = counted(len(splits.pop(name)), "image")
-            warnings.warn(f"The {name} split ({size}) is not used. {error}", stacklevel=2)
+            warn(f"The {name} split ({size}) is not used. {error}")
     return None
 
 
@@ -149,7 +148,7 @@ def _of_trained_classes(split: str, test: LabelledImages, train: LabelledImages)
         rows, classes = test.pairs
         images = counted(len(rows[torch.isin(classes, torch.tensor(strangers))].unique()), "image")
         what, names = f"{images} of {test.title.lower()}", some(test.classes[index] for index in strangers)
-        warnings.warn(f"The {split} split has {what} that are not trained, left out: {names}.", stacklevel=2)
+        warn(f"The {split} split has {what} that are not trained, left out: {names}.")
     return test.keep(train.classes, allow_new=True)
 
 
@@ -158,13 +157,13 @@ def _warn_of_shared_items(splits: Splits, column: str) -> None:
     items = [{name.casefold(): name for name in group_names(rows, column) if name} for rows in grouped]
     if shared := {one[key] for one, other in combinations(items, 2) for key in one.keys() & other.keys()}:
         found = f"{counted(len(shared), 'group')} of {column!r} in two splits"
-        warnings.warn(f"Found {found}, which flatters the test: {some(sorted(shared))}.", stacklevel=2)
+        warn(f"Found {found}, which flatters the test: {some(sorted(shared))}.")
 
 
 def _warn_of_unused(splits: Splits) -> None:
     if splits:
         sizes = ", ".join(f"{name!r} ({counted(len(rows), 'image')})" for name, rows in splits.items())
-        warnings.warn(f"Splits that this run does not use: {sizes}.", stacklevel=2)
+        warn(f"Splits that this run does not use: {sizes}.")
 
 
 def _name_of(source: Source | None) -> str:

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import datasets
 from datasets import Dataset
 
-from ..messages import some
+from ..messages import some, warn
 from .archives import ARCHIVE_SUFFIXES, scratch_folder, unpack
 from .columns import ReadOptions, image_column_of
 from .files import Folder, absolute, to_stored
@@ -101,7 +100,7 @@ def _local(path: Path, options: ReadOptions, unlabelled: bool) -> Splits:
     if folder and _is_repository(folder, options):
         return _loaded(_read_repository(folder, options), options)
     if options.dataset_config:
-        warnings.warn("`dataset_config` is ignored: only Hub datasets and their copies have one.", stacklevel=2)
+        warn("`dataset_config` is ignored: only Hub datasets and their copies have one.")
     if folder is None:
         if path.suffix.lower() in YAML_SUFFIXES:
             return read_yolo(path)

@@ -3,7 +3,6 @@
 import glob
 import os
 import tarfile
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby, islice
@@ -13,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset, load_dataset
 
-from ..messages import some
+from ..messages import some, warn
 from .answers import holds_answers
 from .archives import DAMAGE, path_inside
 from .columns import FEATURE_COLUMN, ReadOptions, image_column_of
@@ -83,7 +82,7 @@ def open_stream(source: str, options: ReadOptions, split: str | None = None) -> 
     if split is None:
         split = next((name for name in ("test", "validation", "train") if name in splits), next(iter(splits), "train"))
         if len(splits) > 1:
-            warnings.warn(f"Of the splits {some(splits)}, {split!r} is read; choose with `--split`.", stacklevel=2)
+            warn(f"Of the splits {some(splits)}, {split!r} is read; choose with `--split`.")
     rows = pick_split(splits, split)
     # Arrow reads ahead to the end of a shard, so each row group of a parquet file becomes one.
     stream = Stream(rows.reshard() if isinstance(rows, IterableDataset) else rows, options.image_column, finder)

@@ -1,7 +1,6 @@
 """Images that have no labels."""
 
 import os
-import warnings
 from collections.abc import Sequence, Set
 from itertools import compress
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import datasets
 import torch
 
-from ..messages import counted
+from ..messages import counted, warn
 from .columns import MissingDataError, ReadOptions, image_column_of, undecoded
 from .decisions import read_decisions, without_dropped
 from .features import FeatureSet, ImageEncoder
@@ -52,9 +51,9 @@ def encode_pool(
     encoded = encoder.encode_cached(images, progress, unreadable)
     if unreadable:
         errors = all_causes(images, unreadable)
-        warnings.warn(f"Left out {counted(len(unreadable), 'unlabelled image')}. {errors}", stacklevel=2)
+        warn(f"Left out {counted(len(unreadable), 'unlabelled image')}. {errors}")
     ids = encoded.ids.tolist()
     if count := sum(one in dropped for one in ids):
-        warnings.warn(f"Left out {counted(count, 'unlabelled image')} that the table drops.", stacklevel=2)
+        warn(f"Left out {counted(count, 'unlabelled image')} that the table drops.")
     stays = [row not in unreadable and one not in dropped for row, one in enumerate(ids)]
     return list(compress(images, stays)), encoded if all(stays) else encoded.select(torch.tensor(stays))

@@ -1,6 +1,5 @@
 """How good an adapter is, told from its training images alone: each is scored as if it had been held out."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +14,7 @@ from ..heads.folds import even_sample, fold_without, held_out_rows
 from ..heads.head import NameFeatures
 from ..heads.regression import draw_features
 from ..heads.tags import TrainedTagHead, left_out_tags, some_rows
-from ..messages import some
+from ..messages import some, warn
 from ..numerics import first_occurrences
 from .report import Scores, scores_of
 
@@ -103,9 +102,7 @@ def estimate(
     if not judged.any():
         return None
     if alone := [data.classes[label] for label in data.labels[~judged].unique()]:
-        warnings.warn(
-            f"The estimate lacks classes with one image, near copies of one, or one group: {some(alone)}.", stacklevel=2
-        )
+        warn(f"The estimate lacks classes with one image, near copies of one, or one group: {some(alone)}.")
     logits = left_out.logits[judged]
     scores = scores_of(model, data.select(judged), logits, logits >= 0, view)
     return scores, scores.results(dataset, None)

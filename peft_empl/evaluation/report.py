@@ -1,6 +1,5 @@
 """An adapter's figures on labelled images, beside the base model's."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from ..heads.copies import have_copies, joined_groups
 from ..heads.tags import best_threshold
 from ..heads.tasks import task_of
 from ..losses.terms import ranking_loss
+from ..messages import warn
 from ..numerics import unit
 from ..prompts.names import ClassList
 from . import metrics
@@ -222,7 +222,7 @@ def unseen_rows(seen: Tensor) -> Tensor:
     if seen.any():
         outcome = "so this is no fair test" if seen.all() else "and are left out of the test"
         found = f"{int(seen.sum())} of the {len(seen)} images are training images or copies of them"
-        warnings.warn(f"{found}, {outcome}.", stacklevel=2)
+        warn(f"{found}, {outcome}.")
     return ~seen
 
 

@@ -1,6 +1,5 @@
 """A classifier on a dataset's held-out rows: the steps behind `peft-empl evaluate`."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from ..data.sources import read_test_rows
 from ..data.splits import ReadOptions, load_splits
 from ..heads.filter import as_filter
 from ..heads.tasks import task_of
-from ..messages import some
+from ..messages import some, warn
 from .report import ClassScores, Scores, among_all_classes, score, unseen_rows, with_copies_grouped
 from .thresholds import promise
 
@@ -55,9 +54,7 @@ class Test:
         self.rows = _among(rows, classes) if classes else rows
         model.class_names(self.rows.classes)  # a bad name stops us before encoding
         if self.split == "train" and not split and model.adapter.recipes.keys() < {*views} and model.adapter.classes:
-            warnings.warn(
-                "The data has no test split. If the adapter trained on it, this is training accuracy.", stacklevel=2
-            )
+            warn("The data has no test split. If the adapter trained on it, this is training accuracy.")
 
     def run(
         self,
@@ -97,7 +94,7 @@ class Test:
         if max_error is not None:
             assert isinstance(scores, ClassScores)
             if not self.has_choice and len(scores.data.classes) != len(model.labels(self.scoring.view)):
-                warnings.warn("`min_score` holds where `predict` has the data's classes as `--classes`.", stacklevel=2)
+                warn("`min_score` holds where `predict` has the data's classes as `--classes`.")
             figures |= promise(scores.best_scores(), ~scores.right(), data.groups.numpy(), max_error)
         if against:
             before = self._scores(other, replace(data, features=rows.encode(against[1]).features))
@@ -149,7 +146,7 @@ def _among(rows: LabelledImages, classes: Sequence[str]) -> LabelledImages:
     if all(place is None for place in places):
         raise ValueError(f"The class {classes[0]!r} is not in the data, which has {some(rows.classes, 20)}.")
     if rivals := [name for name, place in zip(classes, places, strict=True) if place is None]:
-        warnings.warn(f"The data has no image of {some(rivals)}, which only compete.", stacklevel=2)
+        warn(f"The data has no image of {some(rivals)}, which only compete.")
     names = [name if place is None else rows.classes[place] for name, place in zip(classes, places, strict=True)]
     return rows.keep(names, allow_new=True)
 

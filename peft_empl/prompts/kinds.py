@@ -1,6 +1,5 @@
 """The kinds of context, and how those of several parts become one."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..backbones import Backbone, SpecialTokens, TokenIds
 from ..backbones.loading import tokenize
+from ..messages import warn
 from ..settings import Settings
 from .context import Context
 from .deep import DeepContext, DeepLayout
@@ -35,10 +35,7 @@ def new_context(
     elif settings.prefix_text:
         raise ValueError("`prefix_text` needs a tokenizer, and none was found: pass `EMPLConfig(tokenizer=...)`.")
     elif settings.init_text:
-        warnings.warn(
-            "The base model has no tokenizer, so `init_text` is not used. Pass `EMPLConfig(tokenizer=...)`.",
-            stacklevel=2,
-        )
+        warn("The base model has no tokenizer, so `init_text` is not used. Pass `EMPLConfig(tokenizer=...)`.")
     layout = (DeepLayout if settings.is_deep else TokenLayout).of_settings(backbone, settings, prefix, init)
     check_fits(layout, backbone, special)
     return layout.untrained(backbone)

@@ -1,7 +1,6 @@
 """Classes: a label, which answers carry, and texts, which the model reads. By default the text is the label."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ..backbones import TokenId, TokenIds
 from ..backbones.loading import tokenize
 from ..data.words import read_as_words
+from ..messages import warn
 
 Tokens = Annotated[tuple[TokenId, ...], Field(min_length=1)]
 
@@ -96,7 +96,7 @@ def read_name(
         if len(tokens) > max_tokens:
             raise ValueError(f"The class name {text!r:.80} takes {len(tokens)} tokens; the model reads {max_tokens}.")
         if unknown in tokens:
-            warnings.warn(f"The tokenizer cannot spell all of the class name {text!r}.", stacklevel=2)
+            warn(f"The tokenizer cannot spell all of the class name {text!r}.")
     typed = tuple(tokenizer(label, add_special_tokens=False, verbose=False)["input_ids"])
     name = ClassName(str(label), texts[0], own or others[0], None if typed == own else typed)
     return name.described(map(Description, texts[1:], others))

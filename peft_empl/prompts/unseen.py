@@ -1,7 +1,6 @@
 """The unseen names of EMPL: nouns that are not among the classes."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import astuple
 from functools import cache, lru_cache
@@ -12,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..backbones import TokenIds
 from ..backbones.loading import tokenize
+from ..messages import warn
 from ..settings import Settings
 from .encoder import TextEncoder
 
@@ -43,7 +43,7 @@ def unseen_candidates(
         raise ValueError("`unseen_words` needs a tokenizer, and the base model has none.")
     else:
         if settings.num_unseen:
-            warnings.warn("The base model has no tokenizer, so unseen names come from its token table.", stacklevel=2)
+            warn("The base model has no tokenizer, so unseen names come from its token table.")
         taken = {token for name in classes for token in name} | set(astuple(encoder.special))
         candidates = [(token,) for token in range(len(encoder.backbone.token_table.weight)) if token not in taken]
     if len(candidates) < settings.num_unseen:

@@ -19,6 +19,7 @@ from ..data.images import ImageSource, path_of
 from ..data.labels import Named, one_column, read_labels, same_label
 from ..data.layouts.reading import SPLIT_COLUMNS
 from ..data.splits import ReadOptions, Splits, training_split
+from ..messages import warn
 from .findings import Findings
 
 
@@ -176,5 +177,5 @@ def _cells_of(rows: Dataset, column: str) -> list[str]:
     try:
         return [text(named(value)) for value in undecoded(rows, column)[column]]
     except TypeError:
-        warnings.warn(f"The page's table will lack the column {column!r}, which is not text.", stacklevel=2)
+        warn(f"The page's table will lack the column {column!r}, which is not text.")
         return []

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from ..adapter.storage.files import CONFIG_FILE, WEIGHTS_FILE, reader_of
 from ..adapter.storage.notes import ADAPTER_CARD, README, has_notes
 from ..cache import digest
 from ..data.features import FeatureSet
+from ..messages import warn
 from ..writing import DRAFT, replacing
 
 #: The Trainer writes this last.
@@ -90,7 +90,7 @@ def to_resume(output_dir: str, asked: str | bool) -> str:
     if not (whole := list(filter(is_whole, folders))):
         raise ValueError(f"There is no whole checkpoint in {place!r} to resume from.")
     for folder in (folder for folder in folders if folder not in whole):
-        warnings.warn(f"{str(folder)!r} was not written to its end, and is passed over.", stacklevel=2)
+        warn(f"{str(folder)!r} was not written to its end, and is passed over.")
     return str(max(whole, key=_age_order))
 
 

@@ -28,7 +28,7 @@ from ..data.labelled import LabelledImages
 from ..data.splits import ReadOptions, Rows
 from ..data.unlabelled import images_of, lacks_labels
 from ..evaluation.report import Scores, among_all_classes, copied_rows, score, unseen_rows, with_copies_grouped
-from ..messages import some
+from ..messages import some, warn
 from ..prompts.kinds import has_input_tokens
 from ..prompts.names import ClassName, are_numbers, check_distinct
 from ..tuner.live import EMPLLayer, active_model
@@ -182,13 +182,12 @@ class EMPLTrainer(Trainer):
         else:
             check_distinct(described, [False] * len(names))
         if are_numbers(described) or all(name.is_bare_code for name in described):
-            warnings.warn(
+            warn(
                 f"Labels such as {rows.classes[0]!r} mean nothing to the model. Say in words what each class shows, "
-                "with `--descriptions`, to gain from what it knows.",
-                stacklevel=2,
+                "with `--descriptions`, to gain from what it knows."
             )
         if rows.multi_label and self.args.label_smoothing_factor:
-            warnings.warn("`label_smoothing_factor` is ignored: tags train by a ranking loss.", stacklevel=2)
+            warn("`label_smoothing_factor` is ignored: tags train by a ranking loss.")
         return rows, names
 
     def _count_images(self, checkpoint: str | None) -> FeatureSet:
@@ -373,7 +372,7 @@ class EMPLTrainer(Trainer):
             if value is not None and name in CARD_KEYS:
                 header[CARD_KEYS[name]] = [value] if name == "tags" and isinstance(value, str) else value
             elif value is not None:
-                warnings.warn(f"`{name}` is ignored: the card takes that from the adapter and its tests.", stacklevel=2)
+                warn(f"`{name}` is ignored: the card takes that from the adapter and its tests.")
         self.adapted.store(replace(self.adapted.adapter, card_header=header))
         self._save()
 
@@ -417,7 +416,7 @@ class EMPLTrainer(Trainer):
     ) -> CommitInfo | None:
         """Save the adapter in `output_dir`, then upload it as `hub_model_id`."""
         if not blocking:
-            warnings.warn("`blocking=False` is ignored: an adapter is uploaded at once.", stacklevel=2)
+            warn("`blocking=False` is ignored: an adapter is uploaded at once.")
         self.create_model_card(**card_options)
         if not self.is_world_process_zero():
             return None

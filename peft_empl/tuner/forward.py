@@ -1,6 +1,5 @@
 """The `forward` of an adapted model. It replaces the stock one, not hooks it, to skip the stock text pass."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from ..backbones.encoder import embedding_by
 from ..heads.filter import answering
 from ..heads.tags import TagHead
 from ..losses.terms import ranking_loss
+from ..messages import warn
 from ..numerics import unit
 from ..prompts.names import ClassName
 from .live import LiveModel
@@ -227,12 +227,11 @@ def _check_texts(model: LiveModel, names: Sequence[ClassName], with_labels: bool
             )
     elif alike := next((labels for labels in owners.values() if len(labels) > 1), None):
         tied = " and ".join(map(repr, alike))
-        warnings.warn(f"{tied} have the same token ids; leave out `input_ids` to tell them apart.", stacklevel=2)
+        warn(f"{tied} have the same token ids; leave out `input_ids` to tell them apart.")
     elif len(rows) > 1 and len({tokens[:TEMPLATE_TOKENS] for tokens in rows}) == 1 and not owners:
-        warnings.warn(
+        warn(
             "All the texts begin with the same words, but the adapter supplies its own: pass bare class names. "
-            'In a pipeline, set hypothesis_template="{}".',
-            stacklevel=2,
+            'In a pipeline, set hypothesis_template="{}".'
         )
 
 

@@ -1,7 +1,6 @@
 """An adapter that PEFT holds: its contexts are parameters, which an optimiser and PEFT's loading change in place."""
 
 import copy
-import warnings
 from dataclasses import fields
 from typing import Any
 
@@ -19,6 +18,7 @@ from ..adapter.storage.formats import CONTEXT_NAMES, DTYPES, Tensors, read_conte
 from ..adapter.storage.records import Origin
 from ..backbones import Backbone, backbone_of
 from ..backbones.loading import commit_of
+from ..messages import warn
 from ..prompts.context import Context
 from ..prompts.kinds import LAYOUTS
 from ..settings import SETTING_NAMES
@@ -136,10 +136,9 @@ class LiveModel(AdaptedModel):
             change = self.parameters[layout.tensor_name].detach().cpu() - before
             if change.any() and change[change != 0].square().mean().sqrt() < layout.least_change:
                 self._before_training = {}
-                warnings.warn(
+                warn(
                     "Training has hardly moved the prompt, so it answers as it did before. "
-                    f"With Adam, use a learning rate of {layout.learning_rate}, far above a LoRA's.",
-                    stacklevel=2,
+                    f"With Adam, use a learning rate of {layout.learning_rate}, far above a LoRA's."
                 )
 
     def contexts(self) -> list[Context | None]:

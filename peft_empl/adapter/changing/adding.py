@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from ...data.descriptions import Descriptions, read_descriptions
 from ...data.sources import describe, read_training_rows
 from ...data.splits import ReadOptions, Source
 from ...data.unlabelled import encode_pool, read_pool
-from ...messages import some
+from ...messages import some, warn
 from ...settings import Settings
 from ..adapter import Adapter
 from ..model import Scoring
@@ -74,7 +73,7 @@ def add(
         raise ValueError("There is nothing to add: give a dataset, names, descriptions or unlabelled images.")
     for name, value in {"label_column": label_column, **reading, "classes": classes}.items():
         if value is not None and dataset is None:
-            warnings.warn(f"`--{name}` is ignored without `--dataset`.", stacklevel=2)
+            warn(f"`--{name}` is ignored without `--dataset`.")
     start = adapter_unless_base_model(adapter)
     columns = columns_by_view(start, view, label_column, every_view=not names and unlabelled is None)
     views = list(start.views) if start else [Settings.view]

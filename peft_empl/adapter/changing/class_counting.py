@@ -1,6 +1,5 @@
 """Counting images that have one label each."""
 
-import warnings
 from dataclasses import replace
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from ...heads.fitting import fit_class_weights
 from ...heads.statistics import ClassStatistics, measure, merge, subtract, truncate
 from ...heads.tasks import UNKNOWN_CLASS
-from ...messages import counted
+from ...messages import counted, warn
 from ...prompts.names import are_numbers
 from ..parts import CountedImages, Part
 from .batch import Batch, own_parts
@@ -74,10 +73,9 @@ def _updated(images: CountedImages, batch: Batch) -> CountedImages:
     assert isinstance(statistics, ClassStatistics)
     recorded, is_counted = _recorded_classes(images, batch.ids), torch.isin(batch.ids, images.ids)
     if unknown := int((is_counted & (recorded == UNKNOWN_CLASS)).sum()):
-        warnings.warn(
+        warn(
             f"The adapter did not record the labels of {counted(unknown, 'image')}, which keep those that they were "
-            "counted under. To correct labels, give every image that it has counted.",
-            stacklevel=2,
+            "counted under. To correct labels, give every image that it has counted."
         )
     moved, classes = _have_moved(images, batch), len(statistics.counts)
     if not len(incoming := batch.select(moved | ~is_counted)):

@@ -1,7 +1,6 @@
 """Combining adapters, and taking them apart again, with no base model at hand."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from ...backbones.identity import probes_agree
 from ...backbones.layers import POOLED
 from ...cache import digest
-from ...messages import counted, some
+from ...messages import counted, some, warn
 from ...prompts.deep import DeepContext
 from ...prompts.kinds import has_input_tokens
 from ...settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES, Settings, lacks_other_view, template_fields
@@ -164,7 +163,7 @@ def _warn_of_overlap(composite: Adapter) -> None:
     for view in composite.views:
         labellings = composite.labellings(view).values()
         if twice := counted_twice([one for one in labellings if not one.images.redundant]):
-            warnings.warn(f"The parts share {counted(twice, 'image')}, which count once in each.", stacklevel=2)
+            warn(f"The parts share {counted(twice, 'image')}, which count once in each.")
 
 
 def _warn_of_other_columns(composite: Adapter) -> None:
@@ -174,10 +173,9 @@ def _warn_of_other_columns(composite: Adapter) -> None:
             if part.label_column:
                 by_column.setdefault(part.label_column, set()).update(composite.places(part).tolist())
         if len(by_column) > 1 and not composite.multi_label and not set.intersection(*by_column.values()):
-            warnings.warn(
+            warn(
                 f"The parts' labels came from the columns {some(sorted(by_column))} and share no class, yet an image "
-                "will get only one of them. For an answer in each, train each part with a `--view` of its own.",
-                stacklevel=2,
+                "will get only one of them. For an answer in each, train each part with a `--view` of its own."
             )
 
 

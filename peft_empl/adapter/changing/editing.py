@@ -1,7 +1,6 @@
 """Renaming, describing, merging and dropping classes, with no images."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from ...data.descriptions import read_descriptions
 from ...data.words import read_as_words
 from ...heads.weights import ClassWeights
-from ...messages import counted, some
+from ...messages import counted, some, warn
 from ...prompts.names import ClassList, ClassName, check_distinct, is_code
 from ..adapter import Adapter
 from ..opening import AnyAdapter, as_adapter, open_model
@@ -109,11 +108,10 @@ def _changed(adapter: Adapter, changes: Mapping[Place, ClassName | None]) -> Ada
         classes = ClassList(filter(None, names))
         places = torch.tensor([-1 if name is None else classes.index(name) for name in names], dtype=torch.long)
         if part.images and not part.is_pool and (part.images.labels < 0).any() and part.counts[places < 0].any():
-            warnings.warn(
+            warn(
                 "The adapter did not record each image's class, so the hashes of "
                 f"{counted(round(part.counts[places < 0].sum().item()), 'dropped image')} stay, "
-                "and `add` will take those images for counted.",
-                stacklevel=2,
+                "and `add` will take those images for counted."
             )
         worded = [
             old.is_bare_code and not new.is_bare_code for old, new in zip(part.classes, names, strict=True) if new

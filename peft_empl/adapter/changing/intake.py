@@ -1,7 +1,6 @@
 """Taking a dataset into an adapter: the steps that `add`, `fit` and the Trainer share, and what they refuse."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ from ...data.features import FeatureSet, ImageEncoder
 from ...data.labelled import LabelledImages
 from ...data.labels import same_label
 from ...data.words import read_as_words
-from ...messages import some
+from ...messages import some, warn
 from ...prompts.names import ClassName, are_numbers, is_code
 from ...settings import MAX_CLASSES, Settings
 from ..adapter import Adapter
@@ -76,7 +75,7 @@ def match_descriptions(texts: Texts, labels: Sequence[str]) -> dict[str, Sequenc
                 "time, with `--from`, `--view` and that column's descriptions."
             )
     if unused := [key for key in texts if key not in keys.values()]:
-        warnings.warn(f"These descriptions are of no class, and are not used: {some(unused)}.", stacklevel=2)
+        warn(f"These descriptions are of no class, and are not used: {some(unused)}.")
     return {label: texts[key] for label, key in keys.items()}
 
 
@@ -117,10 +116,9 @@ def choose_cropping(model: AdaptedModel, encoder: ImageEncoder, rows: LabelledIm
     if has_learned or not isinstance(rows, LabelledImages) or rows.holds_features:
         return
     if loses_too_much(encoder.image_processor, rows.images):
-        warnings.warn(
+        warn(
             "The base model's processor would crop much of these images away, so they are read whole. Pixels of your "
-            "own must be made likewise, as the adapter's card shows.",
-            stacklevel=1,
+            "own must be made likewise, as the adapter's card shows."
         )
         model.store(replace(adapter, whole_images=True))
         encoder.image_processor = model.image_processor(encoder.image_processor)
@@ -151,7 +149,7 @@ def take_in(
         warn_of_counted(dropped, data.ids, (one.images.ids for one in model.adapter.labellings(view).values()))
     else:
         if model.adapter.labellings(view):
-            warnings.warn(f"This run keeps no class statistics, so those that {view!r} had are dropped.", stacklevel=2)
+            warn(f"This run keeps no class statistics, so those that {view!r} had are dropped.")
         drop_statistics(model, view)
         add_names(model, view, names)
     note_column(model, view, columns)

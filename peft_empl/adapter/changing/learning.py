@@ -1,6 +1,5 @@
 """Taking classes and images into an adapter's statistics, and fitting its head. No gradient step."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from ...data.columns import LABEL_COLUMNS, plain
 from ...data.features import FeatureSet
 from ...heads.tags import best_threshold, some_rows
 from ...heads.tasks import SINGLE_LABEL, TAGS
-from ...messages import some
+from ...messages import some, warn
 from ...numerics import first_occurrences
 from ...prompts.names import ClassName
 from ..model import AdaptedModel
@@ -75,7 +74,7 @@ def add_images(model: AdaptedModel, view: str, names: Sequence[ClassName], data:
     for name in names:
         if known.index(name) is None and not name.descriptions and (alike := known.by_tokens.get(name.token_ids)):
             other = known.names[alike[0]].label
-            warnings.warn(f"{name.label!r} is a new class, though the model reads it as {other!r}.", stacklevel=2)
+            warn(f"{name.label!r} is a new class, though the model reads it as {other!r}.")
 
     names = [name if (index := known.index(name)) is None else known.names[index] for name in names]
     layers = POOLED if model.has_pooled_only(data.features) else model.layers
@@ -91,9 +90,7 @@ def add_images(model: AdaptedModel, view: str, names: Sequence[ClassName], data:
         name.label for name, n in zip(known.names, before.counts(view), strict=True) if n and not counts[name.identity]
     ]
     if emptied:
-        warnings.warn(
-            f"No image is left in {some(emptied)}. Take a class out, or rename it, with `peft-empl edit`.", stacklevel=2
-        )
+        warn(f"No image is left in {some(emptied)}. Take a class out, or rename it, with `peft-empl edit`.")
     added = int((~torch.isin(batch.ids, counted_ids)).sum())
     return Outcome(added, changed, len(data) - added - changed)
 
