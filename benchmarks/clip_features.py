@@ -21,8 +21,7 @@ from tables import Figure, mean, print_by_set, share, value
 from torch import Tensor
 
 from peft_empl.backbones.layers import POOLED
-from peft_empl.heads.classes import ClassHead, ClassModel
-from peft_empl.heads.filter import FilterHead
+from peft_empl.heads.classes import ClassHead, ClassModel, FilterHead
 from peft_empl.heads.fitting import fit_class_weights, prior_weights
 from peft_empl.heads.head import NameFeatures
 from peft_empl.heads.pool import learn_pool

@@ -27,15 +27,14 @@ from peft import get_peft_model
 from PIL import Image
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
-from peft_empl.adapter.changing.learning import add_images
-from peft_empl.adapter.changing.pooling import set_pool
+from peft_empl.adapter.changing.learning import add_images, set_pool
 from peft_empl.backbones.engines import bfloat16_pays
 from peft_empl.backbones.loading import DEFAULT_MODEL, load_processor
 from peft_empl.classifier.classifier import model_and_encoder
 from peft_empl.cli import main
 from peft_empl.data.features import FeatureSet
 from peft_empl.data.images import content_key
-from peft_empl.prompts.unseen import bundled_nouns
+from peft_empl.prompts.names import bundled_nouns
 from peft_empl.tuner.live import active_model
 
 

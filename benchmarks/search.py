@@ -28,7 +28,7 @@ from peft_empl.adapter.model import AdaptedModel
 from peft_empl.adapter.opening import open_model
 from peft_empl.data.features import Batch, FeatureSet, ImageEncoder
 from peft_empl.data.pile import list_pile, read_pile
-from peft_empl.heads.filter import answering
+from peft_empl.heads.classes import answering
 from peft_empl.heads.retrieval import Retrieval
 from peft_empl.numerics import unit
 

@@ -18,8 +18,8 @@ from sklearn.preprocessing import normalize
 from tables import Table, over_sets, print_by_set, value
 
 from peft_empl.evaluation.estimate import estimate, left_out_scores
+from peft_empl.evaluation.metrics import promise
 from peft_empl.evaluation.report import score, with_copies_grouped
-from peft_empl.evaluation.thresholds import promise
 from peft_empl.review.findings import DOUBTFUL, label_next, rank_suspects
 
 WRONG_SHARE, LOOKED_AT, ROUNDS = 0.1, 0.15, 3

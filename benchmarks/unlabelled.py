@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from runner import Runner, flags
 from tables import print_by_set
 
-from peft_empl.adapter.changing.pooling import set_pool
+from peft_empl.adapter.changing.learning import set_pool
 from peft_empl.data.features import FeatureSet
 
 LABELS = {"no labels": (0, 1), "4 shots of half": (4, 2), "2 shots of all": (2, 1)}

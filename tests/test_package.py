@@ -16,7 +16,7 @@ LAYERS = [
 ]
 
 
-ADAPTER_LAYERS = ["parts", "overlap", "storage", "adapter", "views", "model", "opening", "changing"]
+ADAPTER_LAYERS = ["parts", "storage", "adapter", "views", "model", "opening", "changing"]
 
 
 @pytest.mark.parametrize(("package", "layers"), [("peft_empl", LAYERS), ("peft_empl.adapter", ADAPTER_LAYERS)])

@@ -21,8 +21,7 @@ from ..messages import warn
 from ..prompts.kinds import scaled_weights
 from ..prompts.names import ClassList
 from ..settings import Settings, checked_settings
-from .overlap import Labelling, find_redundant
-from .parts import CountedImages, Part
+from .parts import CountedImages, Labelling, Part, find_redundant
 from .storage.card import CardFacts, Result, is_on_hub, public_name, render_card
 from .storage.config import EMPLConfig, origin_of, records_of
 from .storage.files import CONFIG_FILE, WEIGHTS_FILE, card_header, check_license, find_file, save_adapter, upload
@@ -40,6 +39,7 @@ class Adapter(AdapterRecord):
     parts: tuple[Part, ...]
     #: For the card. They hold for these very parts, and are not part of the saved adapter.
     results: Sequence[Result] = field(default=())
+    _models: dict[tuple[str, bool], Model] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return f"<adapter of {len(self.classes)} classes for {self.origin.base_model_name_or_path!r}>"
@@ -113,20 +113,16 @@ class Adapter(AdapterRecord):
                 self._models[view, pooled_only] = self._merged(view, pooled_only)
         return self._models.get((view, pooled_only))
 
-    @cached_property
-    def _models(self) -> dict[tuple[str, bool], Model]:
-        return {}
-
     def _merged(self, view: str, pooled_only: bool) -> Model:
         counted = {part: part.images for part in self.parts_of(view) if part.images and not part.images.redundant}
         layers = POOLED if pooled_only else min(images.layers for images in counted.values())
         pieces: dict[Part, Any] = {part: images.limited_to(layers).statistics for part, images in counted.items()}
         shared = [self.places(part) for part in counted], len(self.views[view].names), layers
-        model = self.task.model(list(pieces.values()), *shared, self.recipes[view])
+        model = self.task.model.of_parts(list(pieces.values()), *shared, self.recipes[view])
         if isinstance(model, ClassModel) and any(part.is_pool for part in counted):
             labelled = [one.scaled(0.0) if part.is_pool else one for part, one in pieces.items()]
             weights = self._head_weights(view, with_pool=False) or model.weights
-            return replace(model, labelled=self.task.model(labelled, *shared, weights))
+            return replace(model, labelled=self.task.model.of_parts(labelled, *shared, weights))
         return model
 
     # Changing it

@@ -14,8 +14,8 @@ from ..backbones import Backbone, SpecialTokens, TokenIds
 from ..backbones.identity import cached_response, responses_agree, revision_stamp
 from ..backbones.layers import Layers
 from ..backbones.loading import ZERO_SHOT_TEXT, find_tokenizer
-from ..data.cropping import without_crop
 from ..data.descriptions import read_descriptions, texts_by_label
+from ..data.images import without_crop
 from ..heads.head import Head, NameFeatures, ProductHead
 from ..heads.tasks import task_of
 from ..losses.energy import SampledLogits
@@ -25,8 +25,7 @@ from ..messages import warn
 from ..prompts.context import Context
 from ..prompts.encoder import TextEncoder, mean_over_texts
 from ..prompts.kinds import combine
-from ..prompts.names import ClassName, check_distinct, read_alike, read_name, texts_of_negations
-from ..prompts.unseen import unseen_candidates
+from ..prompts.names import ClassName, check_distinct, read_alike, read_name, texts_of_negations, unseen_candidates
 from ..settings import MAX_CLASSES, MAX_SAMPLES
 from .adapter import Adapter
 from .storage.records import Origin

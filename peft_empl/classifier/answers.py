@@ -11,11 +11,10 @@ from torch import Tensor
 
 from ..adapter.model import AdaptedModel, Classes, Scoring
 from ..adapter.views import pair_name
-from ..data.answers import NONE_OF_THESE, UNSURE
 from ..data.features import ImageEncoder
 from ..data.images import ImageSource
-from ..heads.classes import ClassHead
-from ..heads.filter import answering
+from ..data.words import NONE_OF_THESE, UNSURE
+from ..heads.classes import ClassHead, answering
 from ..heads.fitting import FALSE_ALARMS
 from ..heads.head import Head, ProductHead
 from ..settings import MAX_CLASSES

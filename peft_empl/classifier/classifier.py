@@ -20,7 +20,7 @@ from ..backbones.identity import revision_stamp
 from ..data.features import ImageEncoder, sources_of
 from ..data.images import UnreadableImageError, is_dataset, is_one_image, path_of
 from ..data.pile import list_pile
-from ..heads.filter import answering
+from ..heads.classes import answering
 from ..messages import warn
 from ..numerics import unit
 from ..tuner.live import attach

@@ -12,8 +12,8 @@ import torch
 from datasets.fingerprint import Hasher
 from tqdm.auto import tqdm
 
-from ..data.archives import scratch_folder
 from ..data.features import ImageEncoder
+from ..data.files import scratch_folder
 from ..data.images import path_of
 from ..data.streams import Stream
 from ..writing import locked, replacing

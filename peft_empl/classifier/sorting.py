@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..cache import digest
-from ..data.answers import NONE_OF_THESE, UNSURE, escaped, joined_tags
+from ..data.words import NONE_OF_THESE, UNSURE, escaped, joined_tags
 from ..messages import as_cell, counted, some, warn
 from ..outputs import TableOutput
 from ..writing import DRAFT, AnyPath, check_writable, drafting, locked, real_path

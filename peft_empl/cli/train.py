@@ -8,16 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from ..messages import printable
 from ..settings import Settings
-from .common import (
-    add_data_flags,
-    add_device_flags,
-    add_group_flag,
-    add_hub_flags,
-    add_output_flag,
-    check_destination,
-    print_figures,
-    publish,
-)
+from . import common
 
 if TYPE_CHECKING:
     from ..adapter.adapter import Adapter
@@ -50,8 +41,8 @@ def _parsing(annotation: object) -> dict[str, Any]:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a CLIP or SigLIP id or folder (default: google/siglip-base-patch16-224)")
-    add_data_flags(parser, required=False, learns=True)
-    add_group_flag(parser)
+    common.add_data_flags(parser, required=False, learns=True)
+    common.add_group_flag(parser)
     parser.add_argument("--unlabelled", metavar="DIR", help="images without labels, to learn from too")
     parser.add_argument("--shots", type=int, help="images a class (default: all)")
     parser.add_argument("--holdout", type=float, help="the fraction of rows to set aside and test on")
@@ -62,7 +53,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max_steps", type=int, help="0 takes no gradient step (default: by the images a class)")
     parser.add_argument("--learning_rate", type=float, help="default: by the kind of context and the images")
-    add_device_flags(parser)
+    common.add_device_flags(parser)
     statistics = partial(parser.add_argument, dest="class_statistics", action="store_const")
     statistics("--no_class_statistics", const=False, help="keep a bare prompt")
     statistics("--class_statistics", const=True, help="with --from: give statistics to an adapter trained without")
@@ -70,8 +61,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output_dir", default="empl-adapter", help="the adapter's folder (default: %(default)s)")
     parser.add_argument("--save_steps", type=int, metavar="N", help="write a checkpoint every N steps")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in the output folder")
-    add_output_flag(parser, "--plot", "PNG", "draw the loss and energy curves")
-    add_hub_flags(parser)
+    common.add_output_flag(parser, "--plot", "PNG", "draw the loss and energy curves")
+    common.add_hub_flags(parser)
 
     group = parser.add_argument_group("settings of EMPLConfig; a FILE has a word or phrase on each line")
     for setting in fields(Settings):
@@ -82,10 +73,9 @@ def run(args: argparse.Namespace) -> None:
     from ..adapter.storage.files import check_can_save
     from ..evaluation.plots import PlotOutput, curves_plot
     from ..training.composing import compose, source_of
-    from ..training.job import Job
-    from ..training.options import Options
+    from ..training.job import Job, Options
 
-    check_destination(args)
+    common.check_destination(args)
     if args.plot and args.max_steps == 0:
         raise ValueError("`--plot` draws the steps, and `--max_steps 0` takes none.")
     plot = PlotOutput(args.plot, args.overwrite) if args.plot else None
@@ -110,12 +100,12 @@ def run(args: argparse.Namespace) -> None:
         return
 
     for outcome in outcomes:
-        print_figures(outcome.figures, outcome.title, outcome.results)
+        common.print_figures(outcome.figures, outcome.title, outcome.results)
     if any(outcome.is_estimate for outcome in outcomes):
         print("Each image was scored without its group or near copies, by the labelled images and the untuned text.")
     if others:
         job.save(part_dir)
         print(f"These figures are of the part alone, which is in {printable(part_dir)}")
-    publish(composite() if others else job.adapter(), args)
+    common.publish(composite() if others else job.adapter(), args)
     if plot:
         plot.save(curves_plot([entry for one in job.trainers.values() for entry in one.state.log_history]))

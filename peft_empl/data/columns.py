@@ -10,8 +10,8 @@ import datasets
 from datasets import ClassLabel, Dataset
 
 from ..messages import some
-from .answers import NOT_LABELLED
 from .files import names_an_image
+from .words import NOT_LABELLED
 
 IMAGE_COLUMNS = (
     *("image", "img", "path", "imagepath", "imgpath", "filename", "file", "filepath", "imagefile", "imagename"),

@@ -1,7 +1,9 @@
 """Reading one image, in whatever form it is given."""
 
+import copy
 import io
 import os
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from transformers import BaseImageProcessor
 
 from ..cache import digest
 from .files import Folder, from_stored
@@ -33,6 +36,9 @@ except ImportError:
 else:
     READS_HEIC = True
     pillow_heif.register_heif_opener()
+MOST_AREA_LOST = 0.4
+#: So many images are enough for the median.
+SAMPLE = 64
 
 
 class UnreadableImageError(OSError):
@@ -196,3 +202,23 @@ def bytes_of(source: ImageSource | None) -> bytes:
 
 def describe_image(source: ImageSource) -> str:
     return repr(path) if (path := path_of(source)) else "an image without a file name"
+
+
+def loses_too_much(processor: BaseImageProcessor, images: Sequence[ImageSource]) -> bool:
+    """Whether it would crop much of the median image away."""
+    if not getattr(processor, "do_center_crop", False):
+        return False
+    kept = []
+    for row in range(0, len(images), max(len(images) // SAMPLE, 1)):
+        with suppress(UnreadableImageError):  # encoding will name it
+            shorter, longer = sorted(open_image(images[row], enough=64).size)
+            kept.append(shorter / longer)
+    return bool(kept) and 1 - statistics.median(kept) > MOST_AREA_LOST
+
+
+def without_crop(processor: BaseImageProcessor) -> BaseImageProcessor:
+    """A copy that squeezes the whole image into the square, as SigLIP's does."""
+    whole = copy.deepcopy(processor)
+    whole.do_center_crop = False
+    whole.size = whole.crop_size
+    return whole

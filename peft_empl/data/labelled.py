@@ -82,9 +82,6 @@ class LabelledImages(WithLabels):
         """The image's path, or else its place in the source."""
         return path_of(self.images[row]) or f"row {int(self.positions[row])}"
 
-    def check_one_label(self, refusal: str) -> None:
-        """For what has no meaning with tags."""
-
     def label_of(self, row: int) -> str | list[str]:
         return np.array(self.classes)[self.labels[row].numpy()].tolist()
 
@@ -223,9 +220,6 @@ class TaggedImages(LabelledImages):
     @property
     def size(self) -> str:
         return f"{super().size}, {int(self.untagged.sum()):,} with no tag"
-
-    def check_one_label(self, refusal: str) -> None:
-        raise ValueError(refusal)
 
     def _moved(self, moves: Mapping[int, int], count: int) -> LabelledImages:
         """Every row stays: one that has none of the tags is their negative."""

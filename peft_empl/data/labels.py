@@ -15,10 +15,9 @@ from datasets import ClassLabel, Dataset
 from torch import Tensor
 
 from ..messages import some, warn
-from .answers import NOT_LABELLED, answers_as_labels, holds_answers, unescaped
 from .columns import FLAGS, LABEL_COLUMNS, ReadOptions, holds_flags, label_columns_of, plain, review_column_of
 from .documents import labels_in
-from .words import text_of, tidy
+from .words import NOT_LABELLED, answers_as_labels, holds_answers, text_of, tidy, unescaped
 
 LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 

@@ -10,9 +10,8 @@ import datasets
 from datasets import Dataset
 
 from ..messages import some, warn
-from .archives import ARCHIVE_SUFFIXES, scratch_folder, unpack
 from .columns import ReadOptions, image_column_of
-from .files import Folder, absolute, to_stored
+from .files import ARCHIVE_SUFFIXES, Folder, absolute, scratch_folder, to_stored, unpack
 from .layouts import read_folder
 from .layouts.boxes import YAML_SUFFIXES, read_yolo
 from .layouts.listings import LIST_SUFFIXES, read_list, read_table

@@ -13,15 +13,14 @@ import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset, load_dataset
 
 from ..messages import some, warn
-from .answers import holds_answers
-from .archives import DAMAGE, path_inside
 from .columns import FEATURE_COLUMN, ReadOptions, image_column_of
-from .files import Folder, path_in, to_stored
+from .files import DAMAGE, Folder, path_in, path_inside, to_stored
 from .images import ImageSource
 from .layouts.reading import finder_for
 from .paths import Finder, Search
 from .splits import as_dataset, from_hub, load_splits, pick_split
 from .tables import TABLE_SUFFIXES, read_tables
+from .words import holds_answers
 
 ROWS_A_CHUNK = 256
 BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}

@@ -13,10 +13,9 @@ from datasets import Dataset
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from ..messages import from_cell
-from .archives import scratch_folder
 from .columns import ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, TAG_COLUMNS, plain
 from .documents import Records, read_json
-from .files import names_an_image, read_text
+from .files import names_an_image, read_text, scratch_folder
 from .words import text_of
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

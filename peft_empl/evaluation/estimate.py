@@ -9,11 +9,10 @@ from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Result
 from ..data.features import FeatureSet
 from ..heads.classes import ClassHead, ClassModel
-from ..heads.copies import joined_groups
-from ..heads.folds import even_sample, fold_without, held_out_rows
+from ..heads.folds import even_sample, fold_without, held_out_rows, joined_groups, left_out_tags
 from ..heads.head import NameFeatures
-from ..heads.regression import draw_features
-from ..heads.tags import TrainedTagHead, left_out_tags, some_rows
+from ..heads.statistics import draw_features
+from ..heads.tags import TrainedTagHead, some_rows
 from ..messages import some, warn
 from ..numerics import first_occurrences
 from .report import Scores, scores_of
@@ -29,8 +28,7 @@ FOLDS, FOLDS_OF_MANY, MANY_ROWS = 8, 4, 1024
 class LeftOutScores:
     """By the adapter's own head, without a pool. The frozen text stands in for the tuned, which has seen the images."""
 
-    #: The rows that were scored, and those images labelled among all the classes of the view.
-    rows: Tensor
+    #: The images that were scored, labelled among all the classes of the view.
     data: FeatureSet
     logits: Tensor
     #: Whether each row's class still has an image once the row's group is left out.
@@ -43,14 +41,14 @@ def left_out_scores(model: AdaptedModel, view: str, data: FeatureSet, max_rows: 
     classes, learned = model.adapter.views[view], model.adapter.model_of(view, pooled_only)
     places = torch.tensor([classes.index(name) for name in model.class_names(data.classes)])
     assert learned is not None
-    rows = some_rows(len(data), max_rows) if data.multi_label else even_sample(data.labels, max_rows)
-    x = learned.layers.scaled(data.features[rows], model.backbone.feature_size)
     opening = learned.weights.opening_ids or model.frozen_opening(view)
     if isinstance(learned, ClassModel):
         frozen = model.frozen_features(classes.names, opening).cpu()
         data = replace(data, labels=places[data.labels], classes=model.labels(view))
-        return _of_classes(model, learned, model.name_features(frozen, frozen), data, rows, x)
+        return _of_classes(model, learned, model.name_features(frozen, frozen), data, max_rows)
 
+    rows = some_rows(len(data), max_rows)
+    x = learned.layers.scaled(data.features[rows], model.backbone.feature_size)
     names = [classes.names[place] for place in places]
     scoring = Scoring(samples=0, view=view, pooled_only=pooled_only)
     head = model.view_head(names, scoring, tuned=model.frozen_features(names, opening)).cpu()
@@ -58,12 +56,14 @@ def left_out_scores(model: AdaptedModel, view: str, data: FeatureSet, max_rows: 
     groups = joined_groups(x, data.labels[rows], data.groups[rows])
     outputs = left_out_tags(x, data.labels[rows], learned.weights.ridge, groups)
     judged = torch.ones(len(rows), dtype=torch.bool)
-    return LeftOutScores(rows, replace(data.select(rows), known_groups=groups), head.held_out(x, outputs), judged)
+    return LeftOutScores(replace(data.select(rows), known_groups=groups), head.held_out(x, outputs), judged)
 
 
 def _of_classes(
-    model: AdaptedModel, learned: ClassModel, texts: NameFeatures, data: FeatureSet, rows: Tensor, x: Tensor
+    model: AdaptedModel, learned: ClassModel, texts: NameFeatures, data: FeatureSet, max_rows: int
 ) -> LeftOutScores:
+    rows = even_sample(data.labels, max_rows)
+    x = learned.layers.scaled(data.features[rows], model.backbone.feature_size)
     groups = joined_groups(x, data.labels[rows], data.groups[rows])
     others, other_labels = _stand_ins(model, learned, data)
     x, labels = torch.cat([x, others]), torch.cat([data.labels[rows], other_labels])
@@ -75,9 +75,7 @@ def _of_classes(
         statistics = fold_without(held_out, x, labels, len(data.classes), block_sizes).statistics
         logits[held_out] = ClassHead.among_all(texts, replace(learned, statistics=statistics))(x[held_out]).float()
         judged[held_out] = True
-    return LeftOutScores(
-        rows, replace(data.select(rows), known_groups=groups), logits[: len(rows)], judged[: len(rows)]
-    )
+    return LeftOutScores(replace(data.select(rows), known_groups=groups), logits[: len(rows)], judged[: len(rows)])
 
 
 def _stand_ins(model: AdaptedModel, learned: ClassModel, data: FeatureSet) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Figure, Result
 from ..backbones.layers import POOLED
 from ..data.features import FeatureSet
-from ..heads.copies import have_copies, joined_groups
+from ..heads.folds import have_copies, joined_groups
 from ..heads.tags import best_threshold
 from ..heads.tasks import task_of
 from ..losses.terms import ranking_loss

@@ -10,17 +10,17 @@ import torch.nn.functional as F
 from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Result
 from ..adapter.views import pair_name
-from ..data.answers import NONE_OF_THESE
 from ..data.columns import plain
 from ..data.features import FeatureSet, ImageEncoder
 from ..data.labelled import LabelledImages
 from ..data.sources import read_test_rows
 from ..data.splits import ReadOptions, load_splits
-from ..heads.filter import as_filter
+from ..data.words import NONE_OF_THESE
+from ..heads.classes import as_filter
 from ..heads.tasks import task_of
 from ..messages import some, warn
+from .metrics import promise
 from .report import ClassScores, Scores, among_all_classes, score, unseen_rows, with_copies_grouped
-from .thresholds import promise
 
 
 class Test:
@@ -66,7 +66,7 @@ class Test:
         if other.adapter.task is not model.adapter.task or self._is_filter(other) != self._is_filter(model):
             raise ValueError("`--against` needs two adapters of one kind: of classes, of tags or filters.")
         if max_error is not None:
-            self.rows.check_one_label("`--max_error` needs one label an image.")
+            task_of(self.rows.labels).check_one_label("`--max_error` needs one label an image.")
             if self._is_filter(model):
                 raise ValueError('`--max_error` needs two classes or more: no score holds a filter\'s "none" back.')
             if not 0 < max_error < 1:
@@ -114,7 +114,7 @@ class Test:
     def _as_pairs(self, rows: LabelledImages) -> LabelledImages:
         """The rows that have a label in every view, labelled with their pair."""
         for of_view in self.by_view.values():
-            of_view.check_one_label("The views of a product need one label an image.")
+            task_of(of_view.labels).check_one_label("The views of a product need one label an image.")
             rows = rows.select(torch.isin(rows.positions, of_view.positions))
         labels = torch.stack(
             [one.labels[torch.isin(one.positions, rows.positions)] for one in self.by_view.values()], 1

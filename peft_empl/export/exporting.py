@@ -23,7 +23,7 @@ from ..backbones.int8 import quantised
 from ..backbones.runtimes import import_extra, write_onnx
 from ..data.features import ImageEncoder
 from ..data.images import ImageSource, bytes_of
-from ..heads.filter import answering
+from ..heads.classes import answering
 from ..heads.head import Head, ProductHead
 from ..messages import counted
 from ..writing import AnyPath, locked, write_together

@@ -1,5 +1,6 @@
-"""The head for one label an image: what the class statistics say, beside the text."""
+"""The heads for one label an image: what the class statistics say beside the text, and one class alone as a filter."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from ..backbones.layers import Layers
 from ..numerics import precise
-from .cosine import WhitenedCosine
-from .head import Head, NameFeatures
-from .regression import regress
-from .statistics import ClassStatistics
+from .head import Head, NameFeatures, ProductHead
+from .outputs import WhitenedCosine, regress
+from .statistics import ClassStatistics, merge
+from .tags import TagHead
 from .weights import ClassWeights
+
+#: At so many images, the log-odds are half as steep as with very many.
+HALF_SURE_AT = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +30,26 @@ class ClassModel:
     #: Where the statistics include a pool's pseudo-labels: the same without them.
     labelled: "ClassModel | None" = None
 
+    @classmethod
+    def of_parts(
+        cls,
+        parts: Sequence[ClassStatistics],
+        places: Sequence[Tensor],
+        count: int,
+        layers: Layers,
+        weights: ClassWeights,
+    ) -> "ClassModel":
+        return cls(merge(parts, places, count), layers, weights)
+
     @property
     def counts(self) -> Tensor:
         return self.statistics.counts
 
     @cached_property
-    def regression(self) -> tuple[Tensor, Tensor]:
+    def outputs(self) -> tuple[WhitenedCosine, tuple[Tensor, Tensor]]:
+        """The cosine, and the regression's weights and offsets."""
         with torch.inference_mode(False):  # a later call may want gradients
-            return regress(self.statistics, self.weights.ridge)
-
-    @cached_property
-    def cosine(self) -> WhitenedCosine:
-        with torch.inference_mode(False):
-            return WhitenedCosine.of(self.statistics, self.weights.ridge)
+            return WhitenedCosine.of(self.statistics, self.weights.ridge), regress(self.statistics, self.weights.ridge)
 
     @cached_property
     def usual_distances(self) -> Tensor:
@@ -79,7 +90,7 @@ class ClassHead(Head):
         self.chance = 1 / max(statistics.presence.sum().item(), 1)
         trained = {column: row for column, row in enumerate(rows) if row is not None and counts[row]}
         own = list(trained.values())
-        weight, offset = model.regression
+        cosine, (weight, offset) = model.outputs
         self.keep(
             columns=torch.tensor(list(trained), dtype=torch.long),
             others=torch.tensor([column for column in range(len(rows)) if column not in trained], dtype=torch.long),
@@ -88,7 +99,7 @@ class ClassHead(Head):
             usual_distances=model.usual_distances[own],
             weight=weight[own],
             offset=offset[own],
-            **model.cosine._replace(axes=model.cosine.axes[own])._asdict(),
+            **cosine._replace(axes=cosine.axes[own])._asdict(),
         )
         presence = self.counts.clamp(max=1)
         mean_image = presence @ self.prototypes[:, : texts.tuned.shape[1]] / presence.sum()
@@ -166,3 +177,59 @@ class ClassHead(Head):
             by_name = self.logits_by(self.frozen, precise(features).to(self.tuned.dtype))
             is_unclaimed = is_unclaimed | (by_name.amax(1) < self.weights.novelty.name_floor)
         return (novelty > 0) & is_unclaimed
+
+
+class FilterHead(Head):
+    """One class has no rival, so an image is of that class or of none. See `docs/search.md`.
+
+    Its one logit is the log-odds of the class. It reads the class's mean and spread, and its frozen text.
+    """
+
+    answers_none = True
+    prototype: Tensor
+
+    def __init__(self, among: ClassHead) -> None:
+        """From the head of one class that has images."""
+        super().__init__(among.names, NameFeatures(among.frozen, among.frozen, among.scale, among.bias))
+        self.weights, self.layers, self.usual_distance = among.weights, among.layers, among.usual_distances.item()
+        self.keep(prototype=among.prototypes[0])
+        self.usual_logit = self.scale * (self.frozen[0] @ self.prototype[: self.frozen.shape[1]]).item() + self.bias
+        self.slope = self.weights.filter_slope * (count := among.counts.item()) / (count + HALF_SURE_AT)
+
+    def combine(self, features: Tensor, frozen: Tensor, tuned: Tensor) -> Tensor:
+        offsets = self.layers.scaled(features, self.frozen.shape[1]) - self.prototype
+        distance = (offsets.square().sum(1, keepdim=True) / self.usual_distance).clamp(min=1e-2)
+        # The name can only count against an image, so one that says nothing lets no stranger in.
+        shortfall = self.weights.filter_name_weight * (self.usual_logit - frozen).clamp(min=0)
+        return self.slope * (math.log(self.weights.filter_limit) - distance.log() - shortfall)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def novelty(self, features: Tensor) -> Tensor:
+        return -self(features)[:, 0]
+
+    def fits_none(self, features: Tensor, logits: Tensor) -> Tensor:
+        return logits[:, 0] < 0
+
+
+def as_filter(head: Head | ProductHead) -> FilterHead | None:
+    """The filter that this head stands for, if it is of one class with labelled images."""
+    if not isinstance(head, ClassHead) or len(head.names) > 1 or not head.weights.filters:
+        return None
+    head = head.labelled or head  # a pool may hold images of no class
+    return FilterHead(head) if len(head.columns) and (head.knows_spread or head.weights.spread_prior) else None
+
+
+def answering(head: Head | ProductHead) -> Head | ProductHead:
+    """The head whose answers a user gets. A softmax over one name would give 1 for every image."""
+    if len(head.names) > 1 or isinstance(head, TagHead):
+        return head
+    if isinstance(head, ClassHead) and len(head.columns) and not head.weights.filters:
+        return head
+    if (found := as_filter(head)) is None:
+        raise ValueError(
+            f"The one name {head.names[0]!r} would be the answer for every image, as it has no class statistics of "
+            "its own to filter by. Give two names or more, or rank the images by it with `search`."
+        )
+    return found

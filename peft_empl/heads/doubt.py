@@ -1,6 +1,6 @@
-"""The probability that a label is wrong, under a rate of wrong labels that is fitted with it.
+"""What deserves a person's look: labels that are likely wrong, and the unlabelled images that would teach most.
 
-A head errs on hard images too, so one minus its probability of the given label would doubt many that are right.
+A head errs on hard images too, so a doubt is a posterior under a fitted rate of wrong labels.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,10 @@ RATES = (0.001, 0.003, 0.01, 0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.27, 0.35)
 SHARPNESSES = (0.25, 0.5, 0.7, 0.85, 1.0, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0)
 #: People forget a tag more often than they give a wrong one.
 WRONG_PER_MISSING = 0.25
+#: Pairs are compared among this many images only, so that a pool of any size takes linear time.
+MAX_CANDIDATES = 2048
+#: How far one label's influence reaches, as a share of the median squared distance between two images.
+REACH = 0.6
 
 
 def doubts_of_labels(logits: Tensor, labels: Tensor) -> Tensor:
@@ -46,3 +50,23 @@ def _posterior(log_odds: Callable[[float], Tensor], leaving: Tensor, arriving: T
         if (likelihood := (right + wrong).log().sum().item()) > best:
             best, doubts = likelihood, wrong / (right + wrong)
     return doubts
+
+
+def pick(pool: Tensor, labelled: Tensor, probabilities: Tensor, count: int) -> list[int]:
+    """Rows of `pool`, best first. Each is, in its turn, like the most doubtful images that no label is like yet."""
+    best, second = probabilities.topk(2).values.T
+    doubt = 1 - (best - second)
+    rows = (doubt / torch.empty_like(doubt).exponential_(generator=torch.Generator().manual_seed(0))).argsort(
+        descending=True
+    )
+    rows = rows[:MAX_CANDIDATES].sort().values
+    squares = torch.cdist(pool[rows], pool[rows]).square()
+    reach = (REACH * squares.median()).clamp(min=1e-9)
+    likeness, covered = (-squares / reach).exp(), (-torch.cdist(pool[rows], labelled).square().amin(1) / reach).exp()
+    picked: list[int] = []
+    for _ in range(min(count, len(rows))):
+        gains = (likeness - covered).clamp(min=0) @ doubt[rows]
+        gains[picked] = -1
+        picked.append(int(gains.argmax()))
+        covered = covered.maximum(likeness[picked[-1]])
+    return rows[picked].tolist()

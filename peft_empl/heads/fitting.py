@@ -9,11 +9,9 @@ from torch import Tensor
 from ..backbones import TokenIds
 from ..backbones.layers import Layers
 from .classes import ClassHead, ClassModel
-from .copies import joined_groups
-from .folds import Fold, even_sample, fold_without, held_out_rows
-from .gate import fit_gate
+from .folds import Fold, even_sample, fold_without, held_out_rows, joined_groups
 from .head import NameFeatures
-from .logistic import fit_softmax
+from .logistic import fit_logistic, fit_softmax
 from .weights import ClassWeights, Novelty
 
 FOLDS = 4
@@ -33,6 +31,8 @@ NOVELTY_WEIGHTS = (1.0, 1.0, 0.5)
 NAME_FLOOR_QUANTILE = 0.05
 #: A few weights need no more images and classes than these.
 MAX_ROWS, MAX_CLASSES = 3072, 256
+#: How far the prior lets the weights of the names, the statistics' output and the distance move.
+GATE_SPREADS = (0.3, 3.0, 3.0)
 
 
 def prior_weights(opening_ids: TokenIds, shots: float, num_classes: int, names_are_numbers: bool) -> ClassWeights:
@@ -78,7 +78,7 @@ def fit_class_weights(
     weights = _fit_logits(x, labels, folds, texts, layers, weights)
     if sum(len(fold.rows) for fold in folds) >= 4:
         weights = replace(weights, novelty=_fit_novelty(x, folds, texts, layers, weights))
-        weights = fit_gate(x, labels, folds, texts, layers, weights)
+        weights = _fit_gate(x, labels, folds, texts, layers, weights)
     return weights
 
 
@@ -162,4 +162,30 @@ def _fit_novelty(
         name_weight,
         threshold=(terms @ scales).quantile(rank).item(),
         name_floor=-terms[:, 2].quantile(1 - NAME_FLOOR_QUANTILE).item(),
+    )
+
+
+def _fit_gate(
+    x: Tensor, labels: Tensor, folds: Sequence[Fold], texts: NameFeatures, layers: Layers, weights: ClassWeights
+) -> ClassWeights:
+    """On each fold's held-out images, with each third of the classes in turn taken for names only."""
+    num_classes, generator = len(texts.frozen), torch.Generator().manual_seed(0)
+    if num_classes < 3:
+        return weights
+    terms, is_trained = [], []
+    for rows, statistics in folds:
+        for named in torch.randperm(num_classes, generator=generator).tensor_split(3):
+            places = torch.arange(num_classes).index_fill(0, named, -1)
+            head = ClassHead.among_all(texts, ClassModel(statistics.regrouped(places, num_classes), layers, weights))
+            by_name = head.logits_by(head.frozen, x[rows])
+            terms.append(torch.stack(head.gate_terms(x[rows], by_name, head.outputs(x[rows])), 1))
+            is_trained.append(places[labels[rows]] >= 0)
+
+    targets = torch.cat(is_trained).double()[:, None]
+    row_weights = torch.full_like(targets, 1 / 3)  # an image is in three rounds
+    prior = (weights.gate_name_weight, weights.gate_output_weight, weights.gate_distance_weight)
+    fitted, bias = fit_logistic(torch.cat(terms)[:, None], targets, row_weights, x.new_zeros(()), prior, GATE_SPREADS)
+    name, output, distance = (max(weight, 0.0) for weight in fitted)
+    return replace(
+        weights, gate_name_weight=name, gate_output_weight=output, gate_distance_weight=distance, gate_bias=bias.item()
     )

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .classes import ClassHead, ClassModel
-from .cosine import BETWEEN_WEIGHT
 from .fitting import MAX_ROWS, text_terms, with_fitted_logits
 from .head import Head, NameFeatures
+from .outputs import BETWEEN_WEIGHT
 from .retrieval import leading_directions
 from .statistics import ClassStatistics, measure, truncate
 from .tags import some_rows

@@ -8,6 +8,8 @@ from torch import Tensor
 
 #: The scatter keeps a direction for every few images, within these bounds.
 RANKS, IMAGES_A_DIRECTION = (128, 384), 4
+#: The usual squared distance of a unit feature from its class's mean. It counts as one image more in a draw's Σ.
+USUAL_SPREAD = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,18 @@ class ClassStatistics:
 
     def scatter(self) -> Tensor:
         return self.factors.T @ self.factors + self.residual.diag()
+
+    def metric(self, ridge: float) -> tuple[Tensor, Tensor]:
+        """`p` and `D` such that `(S + ridge · I)⁻¹ = diag(p) − DᵀD`, by Woodbury's identity."""
+        rows = self.factors if len(self.factors) <= self.size else torch.linalg.qr(self.factors, mode="r").R
+        precision = 1 / (self.residual + ridge)
+        root = torch.linalg.cholesky(torch.eye(len(rows)) + rows * precision @ rows.T)
+        return precision, torch.linalg.solve_triangular(root, rows * precision, upper=False)
+
+    def solved(self, rows: Tensor, ridge: float) -> Tensor:
+        """rows · (S + ridge · I)⁻¹"""
+        precision, directions = self.metric(ridge)
+        return rows * precision - rows @ directions.T @ directions
 
     def scaled(self, weight: float) -> "ClassStatistics":
         """As if each image counted for this much."""
@@ -155,3 +169,14 @@ def truncate(
     lost = statistics.residual + signs @ rows.square() - factors.square().sum(0)
     residual = torch.cat([block.mean().clamp(min=0).expand(len(block)) for block in lost.split(list(block_sizes))])
     return replace(statistics, factors=factors, residual=residual)
+
+
+def draw_features(
+    statistics: ClassStatistics, per_class: int | Tensor, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Draws from N(m_c, Σ) for every class, and their labels."""
+    labels, size = torch.arange(len(statistics.means)).repeat_interleave(per_class), statistics.size
+    along_factors = torch.randn(len(labels), len(statistics.factors), generator=generator) @ statistics.factors.float()
+    elsewhere = torch.randn(len(labels), size, generator=generator) * (statistics.residual + USUAL_SPREAD / size).sqrt()
+    noise = (along_factors + elsewhere.float()) / (statistics.degrees_of_freedom + 1) ** 0.5
+    return statistics.means.float()[labels] + noise, labels

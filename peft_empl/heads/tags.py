@@ -8,9 +8,8 @@ from torch import Tensor
 
 from ..backbones import TokenIds
 from ..backbones.layers import Layers
-from .copies import joined_groups
+from .folds import joined_groups, left_out_tags
 from .head import Head, NameFeatures
-from .left_out import LeftOut
 from .logistic import fit_logistic
 from .statistics import ClassStatistics, measure, merge
 from .weights import TagWeights
@@ -100,7 +99,7 @@ class TagModel:
                 tags = (knows == pattern).all(1).nonzero()[:, 0]
                 whole = together([part for part, known in zip(parts, pattern, strict=True) if known])
                 centres[tags] = whole.means
-                weight[tags] = _solve(whole, weights.ridge, sums[tags] - counts[tags, None] * whole.means)
+                weight[tags] = whole.solved(sums[tags] - counts[tags, None] * whole.means, weights.ridge)
         return cls(counts, _rates(counts, images.sum(1)), centres, weight, offsets, layers, weights)
 
 
@@ -174,11 +173,6 @@ class TrainedTagHead(TagHead):
         return self(x) + self.output_weight * (outputs.to(x) - self.rates - self.above_rate(x))
 
 
-def left_out_tags(x: Tensor, present: Tensor, ridge: float, groups: Tensor) -> Tensor:
-    """The regression's output for each image without its group."""
-    return LeftOut(x, torch.ones(len(x)), ridge, groups)(present).double()
-
-
 def fit_tag_weights(
     features: Tensor, present: Tensor, texts: NameFeatures, layers: Layers, opening_ids: TokenIds, groups: Tensor
 ) -> tuple[TagWeights, Tensor]:
@@ -219,10 +213,3 @@ def _rates(counts: Tensor, images: Tensor) -> Tensor:
 
 def together(parts: Sequence[TagStatistics]) -> ClassStatistics:
     return merge([part.whole for part in parts], [torch.zeros(1, dtype=torch.long)] * len(parts), 1)
-
-
-def _solve(whole: ClassStatistics, ridge: float, rows: Tensor) -> Tensor:
-    """rows · (S + ridge · I)⁻¹, by Woodbury's identity."""
-    diagonal, factors = whole.residual + ridge, whole.factors
-    inner = torch.eye(len(factors)) + factors / diagonal @ factors.T
-    return rows / diagonal - torch.linalg.solve(inner, factors @ (rows / diagonal).T).T @ (factors / diagonal)

@@ -1,20 +1,18 @@
 """A task is the kind of answer that an image has: one label, or any number of tags."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..backbones.layers import Layers
-from ..data.answers import UNSURE
+from ..data.words import UNSURE
 from ..losses.step import Step
 from ..losses.terms import cross_entropy, ranking
 from .classes import ClassHead, ClassModel
 from .head import Head, NameFeatures
-from .statistics import merge
 from .tags import TagHead, TagModel, TrainedTagHead
 
 #: In place of an image's class, where that was not recorded.
@@ -28,15 +26,9 @@ class Task(ABC):
     answer_key: ClassVar[str]
     #: That make a question.
     fewest_classes: ClassVar[int] = 2
-
-    @abstractmethod
-    def loss(self, step: Step) -> Tensor: ...
-
-    @abstractmethod
-    def model(
-        self, statistics: Sequence[Any], places: Sequence[Tensor], count: int, layers: Layers, weights: Any
-    ) -> Any:
-        """The parts' statistics together. `places` gives each part's classes their indices among `count`."""
+    loss: Callable[[Step], Tensor]
+    #: Its `of_parts` puts the parts' statistics together.
+    model: type[Any]
 
     @abstractmethod
     def head(
@@ -52,6 +44,13 @@ class Task(ABC):
     def pairs(self, labels: Tensor) -> Tensor:
         """(labels, 2): an image's row and a class that it has."""
 
+    def check_one_label(self, refusal: str) -> None:  # noqa: B027 (optional)
+        """For what has no meaning with tags."""
+
+    def labels_of_copies(self, labels: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        """For these rows, each of which stands for all that have its id."""
+        return labels[rows]
+
     def closest_choice(self, probabilities: Tensor) -> Tensor:
         """(images, options): the probabilities of each image's least certain decision."""
         return probabilities
@@ -66,14 +65,8 @@ class Task(ABC):
 
 class SingleLabel(Task):
     answer_key = "label"
-
-    def loss(self, step: Step) -> Tensor:
-        return cross_entropy(step)
-
-    def model(
-        self, statistics: Sequence[Any], places: Sequence[Tensor], count: int, layers: Layers, weights: Any
-    ) -> Any:
-        return ClassModel(merge(statistics, places, count), layers, weights)
+    loss = staticmethod(cross_entropy)
+    model = ClassModel
 
     def head(
         self, names: Sequence[str], texts: NameFeatures, model: Any, rows: Sequence[int | None], threshold: float
@@ -92,14 +85,8 @@ class SingleLabel(Task):
 class Tags(Task):
     answer_key = "labels"
     fewest_classes = 1
-
-    def loss(self, step: Step) -> Tensor:
-        return ranking(step)
-
-    def model(
-        self, statistics: Sequence[Any], places: Sequence[Tensor], count: int, layers: Layers, weights: Any
-    ) -> Any:
-        return TagModel.of_parts(statistics, places, count, layers, weights)
+    loss = staticmethod(ranking)
+    model = TagModel
 
     def head(
         self, names: Sequence[str], texts: NameFeatures, model: Any, rows: Sequence[int | None], threshold: float
@@ -115,6 +102,14 @@ class Tags(Task):
 
     def pairs(self, labels: Tensor) -> Tensor:
         return labels.nonzero()
+
+    def check_one_label(self, refusal: str) -> None:
+        raise ValueError(refusal)
+
+    def labels_of_copies(self, labels: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        """An image that is given twice, as in two folders, has the tags of both."""
+        places = ids.unique(return_inverse=True)[1]
+        return torch.zeros(labels.shape).index_add_(0, places, labels.float())[places[rows]] > 0
 
     def closest_choice(self, probabilities: Tensor) -> Tensor:
         closest = probabilities.gather(1, (probabilities - 0.5).abs().argmin(1, keepdim=True))

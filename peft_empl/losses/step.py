@@ -12,8 +12,7 @@ from ..backbones import TokenIds
 from ..backbones.encoder import TextState
 from ..prompts.context import Context
 from ..prompts.encoder import TextEncoder
-from ..prompts.names import ClassName
-from ..prompts.unseen import draw, fixed_draw
+from ..prompts.names import ClassName, draw, fixed_draw
 from ..settings import Settings
 
 

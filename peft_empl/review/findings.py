@@ -13,9 +13,8 @@ from ..data.features import FeatureSet
 from ..data.labelled import LabelledImages
 from ..evaluation.estimate import LeftOutScores, estimate, left_out_scores
 from ..evaluation.report import scaled_features
-from ..heads.copies import DUPLICATE_STRICTNESS, copy_groups
-from ..heads.doubt import doubts_of_labels, doubts_of_tags
-from ..heads.picking import pick
+from ..heads.doubt import doubts_of_labels, doubts_of_tags, pick
+from ..heads.folds import DUPLICATE_STRICTNESS, copy_groups
 from ..prompts.names import ClassName
 
 VIEW = "label"
@@ -98,10 +97,12 @@ def _doubtful_tags(data: FeatureSet, log_odds: Tensor) -> list[Suspect]:
 
 def find_duplicates(model: AdaptedModel, data: FeatureSet) -> list[list[int]]:
     """Groups of rows. Those whose labels disagree come first."""
-    groups, labels = dict[int, list[int]](), data.labels.unique(dim=0, return_inverse=True)[1]
-    for row, first in enumerate(copy_groups(scaled_features(model, data), labels, DUPLICATE_STRICTNESS).tolist()):
+    groups: dict[int, list[int]] = {}
+    for row, first in enumerate(copy_groups(scaled_features(model, data), data.labels, DUPLICATE_STRICTNESS).tolist()):
         groups.setdefault(first, []).append(row)
-    return sorted((rows for rows in groups.values() if len(rows) > 1), key=lambda rows: -len(labels[rows].unique()))
+    return sorted(
+        (rows for rows in groups.values() if len(rows) > 1), key=lambda rows: -len(data.labels[rows].unique(dim=0))
+    )
 
 
 def label_next(model: AdaptedModel, data: FeatureSet, pool: FeatureSet, count: int) -> list[tuple[int, list[str]]]:

@@ -11,10 +11,9 @@ from typing import Any
 
 from datasets import ClassLabel, Dataset
 
-from ..data.archives import path_inside
 from ..data.columns import image_column_of, plain, review_column_of, undecoded, without_groups
 from ..data.decisions import Decision, read_decisions, readable_id
-from ..data.files import to_stored
+from ..data.files import path_inside, to_stored
 from ..data.images import ImageSource, path_of
 from ..data.labels import Named, one_column, read_labels, same_label
 from ..data.layouts.reading import SPLIT_COLUMNS

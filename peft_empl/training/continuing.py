@@ -45,8 +45,8 @@ def start_view(model: AdaptedModel, view: str) -> None:
         return
     others = [part for part in adapter.parts if part.classes or part.is_bare_prompt]
     has_other_views = any(part.view != view for part in others)
-    if has_other_views and adapter.multi_label:
-        raise ValueError(f"Tags cannot be one view of a product; train {view!r} apart.")
+    if has_other_views:
+        adapter.task.check_one_label(f"Tags cannot be one view of a product; train {view!r} apart.")
     if layouts := [part.context.layout for part in adapter.parts if part.context]:
         context = layouts[0].untrained(model.backbone)
     else:

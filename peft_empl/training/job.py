@@ -4,9 +4,9 @@ import copy
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from transformers import set_seed
 
 from ..adapter.adapter import Adapter
 from ..adapter.changing.intake import checked_names, columns_by_view, labels_in, match_descriptions, with_view_named
-from ..adapter.changing.pooling import set_pool
+from ..adapter.changing.learning import set_pool
 from ..adapter.opening import AnyAdapter, Loaded, as_adapter, load
 from ..adapter.storage.card import METRIC_TITLES, Result, with_interval
 from ..adapter.storage.config import EMPLConfig
@@ -26,19 +26,65 @@ from ..classifier.classifier import PromptClassifier, model_and_encoder, of_load
 from ..data.descriptions import Descriptions, read_descriptions
 from ..data.images import UnreadableImageError
 from ..data.sources import TrainingData, read_training_data
-from ..data.splits import Source
+from ..data.splits import ReadOptions, Source
 from ..data.unlabelled import encode_pool, read_pool
 from ..evaluation.estimate import estimate, left_out_scores
 from ..evaluation.report import ClassScores, score, with_copies_grouped
+from ..heads.tasks import task_of
 from ..prompts.kinds import TITLES
+from ..settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES
 from ..tuner.live import active_model, attach
 from ..writing import locked
 from .arguments import EMPLTrainingArguments, arguments_on
 from .checkpoints import to_resume
 from .continuing import keeps_statistics, start_view, with_settings
-from .options import Options
 from .steps import encode_shared_out, own_state
 from .trainer import EMPLTrainer
+
+READING_FLAGS = ("image_column", "image_dir", "label_separator", "dataset_config", "group_column")
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str | os.PathLike[str] | None = None
+    label_column: str | Sequence[str] | None = None
+    classes: Sequence[str] | None = None
+    descriptions: Descriptions | None = None
+    unlabelled: object = None
+    shots: int | None = None
+    holdout: float | None = None
+    seed: int = 0
+    start_from: AnyAdapter = None
+    preset: str | None = None
+    max_steps: int | None = None
+    learning_rate: float | None = None
+    #: None: they are kept, unless `start_from` was trained without.
+    class_statistics: bool | None = None
+    device: Device = None
+    dtype: Precision = None
+    backend: str | None = None
+    license: str | None = None
+    save_steps: int | None = None
+    resume: bool = False
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    #: Fields of `EMPLConfig` that differ from the preset's, or from those of `start_from`.
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> "Options":
+        """From the flags that it knows."""
+
+        def among(names: Sequence[str]) -> dict[str, Any]:
+            return {name: flags[name] for name in names if name in flags}
+
+        own = [one.name for one in fields(cls) if one.name not in ("reading", "settings")]
+        return cls(**among(own), reading=ReadOptions(**among(READING_FLAGS)), settings=among(SETTING_NAMES))
+
+    @property
+    def preset_name(self) -> str:
+        """Deep context, unless a setting is given that only input tokens have."""
+        wants_tokens = self.settings.keys() & INPUT_TOKEN_SETTINGS or self.settings.get("init_text", "") is None
+        return self.preset or ("empl" if wants_tokens else "deep")
 
 
 @dataclass(frozen=True)
@@ -69,7 +115,7 @@ class Job:
         if self.pool_images is not None:
             refusal = "Unlabelled images need one label an image, and a run that keeps class statistics."
             for view in rows:
-                rows[view].check_one_label(refusal)
+                task_of(rows[view].labels).check_one_label(refusal)
                 if not self._keeps_statistics(view):
                     raise ValueError(refusal)
 
@@ -289,7 +335,9 @@ def _read(dataset: Source | None, options: Options, start: Adapter | None) -> di
         reading = replace(options.reading, label_column=column, as_tags=bool(start and start.multi_label))
         found[view] = read_training_data(dataset, reading, options.classes, with_test=options.holdout is None)
         if len(columns) > 1:
-            found[view].train.check_one_label(f"Tags cannot be one view of a product; train the column {view!r} apart.")
+            task_of(found[view].train.labels).check_one_label(
+                f"Tags cannot be one view of a product; train the column {view!r} apart."
+            )
     return found
 
 

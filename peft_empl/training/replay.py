@@ -17,7 +17,8 @@ from ..adapter.parts import Part
 from ..data.features import FeatureSet, ImageEncoder
 from ..data.labelled import LabelledImages
 from ..heads.classes import ClassModel
-from ..heads.regression import draw_features
+from ..heads.statistics import draw_features
+from ..heads.tasks import task_of
 from ..losses.terms import class_logits
 from ..prompts.kinds import combine, has_input_tokens
 from ..prompts.names import ClassName
@@ -92,8 +93,7 @@ def fit_weights(model: AdaptedModel, encoder: ImageEncoder, dataset: Any, seed: 
         tasks += [(known.names, view, *_draws(model, view, seed)) for view, known in adapter.views.items()]
     else:
         rows = LabelledImages.of(dataset)
-        if rows.multi_label:
-            raise ValueError("Automatic weights need one label an image.")
+        task_of(rows.labels).check_one_label("Automatic weights need one label an image.")
         (names, view), data = model.described(model.class_names(rows.classes), None), rows.encode(encoder)
         tasks.append((names, view, data.features[:, : backbone.feature_size], data.labels))
 

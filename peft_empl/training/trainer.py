@@ -13,7 +13,7 @@ from transformers import EvalPrediction, PrinterCallback, ProcessorMixin, Progre
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 
 from ..adapter.adapter import Adapter
-from ..adapter.changing.batch import Outcome
+from ..adapter.changing.counting import Outcome
 from ..adapter.changing.intake import checked_names, choose_cropping, labels_in, match_descriptions, take_in
 from ..adapter.changing.learning import fit_label_threshold
 from ..adapter.opening import draw_sampling_names
@@ -28,6 +28,7 @@ from ..data.labelled import LabelledImages
 from ..data.splits import ReadOptions, Rows
 from ..data.unlabelled import images_of, lacks_labels
 from ..evaluation.report import Scores, among_all_classes, copied_rows, score, unseen_rows, with_copies_grouped
+from ..heads.tasks import task_of
 from ..messages import some, warn
 from ..prompts.kinds import has_input_tokens
 from ..prompts.names import ClassName, are_numbers, check_distinct
@@ -157,7 +158,7 @@ class EMPLTrainer(Trainer):
 
     @property
     def has_one_class(self) -> bool:
-        return not self.train_dataset.multi_label and int((self.train_dataset.counts > 0).sum()) == 1
+        return 0 < self.train_dataset.counts.count_nonzero().item() < task_of(self.train_dataset.labels).fewest_classes
 
     @property
     def takes_steps(self) -> bool:

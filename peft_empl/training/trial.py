@@ -9,8 +9,7 @@ from torch import Tensor
 from ..adapter.model import AdaptedModel, step_loss
 from ..data.features import FeatureSet
 from ..heads.classes import ClassHead, ClassModel
-from ..heads.copies import joined_groups
-from ..heads.folds import even_sample, fold_without, held_out_rows
+from ..heads.folds import even_sample, fold_without, held_out_rows, joined_groups
 from ..heads.logistic import fit_softmax
 from ..heads.weights import ClassWeights
 from ..prompts.names import ClassName

@@ -16,7 +16,7 @@ from transformers.utils import ModelOutput
 from ..adapter.model import Scoring, step_loss
 from ..backbones import Backbone
 from ..backbones.encoder import embedding_by
-from ..heads.filter import answering
+from ..heads.classes import answering
 from ..heads.tags import TagHead
 from ..losses.terms import ranking_loss
 from ..messages import warn

@@ -4,10 +4,10 @@ import pytest
 import torch
 from datasets import ClassLabel, Dataset
 
-from peft_empl.data.answers import joined_tags
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.sources import describe, read_training_data
 from peft_empl.data.splits import ReadOptions
+from peft_empl.data.words import joined_tags
 
 
 def records(cells):

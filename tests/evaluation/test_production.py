@@ -25,19 +25,24 @@ def write_table(name, items):
     Path(name).write_text("\n".join(lines))
 
 
-def test_the_page_runs_from_a_table_to_a_comparison(siglip, cli, tmp_path, monkeypatch):
+def test_the_page_runs_from_a_table_to_a_served_export_and_a_labelled_file(siglip, cli, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("peft_empl.training.job.DEFAULT_MODEL", siglip.folder)
     for name, items in {"shots.csv": range(10), "week2.csv": range(10, 14), "fresh.csv": range(20, 120)}.items():
         write_table(name, items)
-    printed = ""
-    for line in re.findall(r"^peft-empl .*", (ROOT / "docs/production.md").read_text(encoding="utf-8"), re.MULTILINE):
+    printed, page = "", (ROOT / "docs/production.md").read_text(encoding="utf-8")
+    for line in re.findall(r"^peft-empl .*", page, re.MULTILINE):
         outcome = cli(*shlex.split(line)[1:])
         assert outcome.code == 0, outcome.err
         printed += outcome.out
     assert "holdout, 4 images" in printed
     assert "--min_score 0 answers 100.0% of the images, at most 5% wrong" in printed
     assert "Gain in accuracy: +0.0 points" in printed
+
+    monkeypatch.syspath_prepend(tmp_path)
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    served, classified, labelled = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert (served, classified[0], labelled) == (["cat"], "cat", ["cat", "cat"])
 
     write_table("few.csv", range(20, 50))
     few = ["evaluate", "adapter", "--dataset", "few.csv", "--max_error", 0.05, "--group_column", "item"]

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from peft_empl.evaluation.metrics import paired_gain
-from peft_empl.evaluation.thresholds import promise
+from peft_empl.evaluation.metrics import paired_gain, promise
 
 #: For scores that are uniform from 0.5 to 1: the chance of a mistake at a score. Its mean above one is the true error.
 MISTAKES = {
@@ -21,7 +20,7 @@ def of_images(wrong, max_error=0.05):
 
 @pytest.mark.parametrize(("kind", "copies"), [*((kind, 1) for kind in MISTAKES), ("just too high everywhere", 4)])
 def test_the_true_error_exceeds_the_promise_in_at_most_a_tenth_of_the_draws(kind, copies, monkeypatch):
-    monkeypatch.setattr("peft_empl.evaluation.thresholds.SIZES_TRIED", 1)
+    monkeypatch.setattr("peft_empl.evaluation.metrics.SIZES_TRIED", 1)
     random, items, draws, broken = np.random.default_rng(0), 300, 200, 0
     for _ in range(draws):
         scores = random.uniform(0.5, 1, items)

@@ -12,12 +12,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from peft_empl.backbones.layers import POOLED, Layers
 from peft_empl.heads.classes import ClassHead, ClassModel
-from peft_empl.heads.copies import copy_groups
 from peft_empl.heads.doubt import doubts_of_labels, doubts_of_tags
 from peft_empl.heads.fitting import PRIOR_SPREADS, PRIOR_WEIGHTS, fit_class_weights, prior_weights
-from peft_empl.heads.folds import held_out_rows
+from peft_empl.heads.folds import copy_groups, held_out_rows, left_out_tags
 from peft_empl.heads.head import Head, NameFeatures
-from peft_empl.heads.left_out import LeftOut
 from peft_empl.heads.logistic import fit_logistic, fit_softmax
 from peft_empl.heads.statistics import measure, truncate
 from peft_empl.heads.weights import ClassWeights
@@ -87,13 +85,13 @@ def test_trained_classes_and_a_new_name_by_the_formula(shots, share):
 @pytest.mark.parametrize("shots", [2, 4, 20], ids=["fewer rows than features", "about as many", "more"])
 def test_left_out_outputs_are_those_of_refitting(shots):
     features, labels = sample(shots)
-    weights, groups, targets = torch.rand(len(labels)) + 0.5, torch.arange(len(labels)), F.one_hot(labels).double()
+    groups, targets = torch.arange(len(labels)), F.one_hot(labels).bool()
     groups[1] = 0
-    design = F.pad(features - weights.double() @ features / weights.sum(), (0, 1), value=1.0)
-    found = LeftOut(features, weights, 0.04, groups)(targets)
+    design = F.pad(features - features.mean(0), (0, 1), value=1.0)
+    found = left_out_tags(features, targets, 0.04, groups)
     for row in range(len(labels)):
         rest = groups != groups[row]
-        refitted = Ridge(alpha=0.04, fit_intercept=False).fit(design[rest], targets[rest], weights[rest])
+        refitted = Ridge(alpha=0.04, fit_intercept=False).fit(design[rest], targets[rest].double())
         np.testing.assert_allclose(found[row], refitted.predict(design[[row]])[0], atol=1e-3)
 
 
@@ -277,7 +275,7 @@ def test_with_many_images_the_rank_follows_the_data():
 
     def accuracy(rank):
         model = ClassModel(truncate(exact, [400], rank), POOLED, weights)
-        return (model.cosine(queries).argmax(1) == truth).double().mean()
+        return (model.outputs[0](queries).argmax(1) == truth).double().mean()
 
     assert accuracy(None) > accuracy(128) + 0.1
     assert accuracy(None) > (ridge(features, labels, queries).argmax(1) == truth).double().mean() - 0.02

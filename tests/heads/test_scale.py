@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from peft_empl.backbones.layers import POOLED
-from peft_empl.heads.classes import ClassHead, ClassModel
-from peft_empl.heads.filter import FilterHead
+from peft_empl.heads.classes import ClassHead, ClassModel, FilterHead
 from peft_empl.heads.fitting import fit_class_weights
 from peft_empl.heads.head import NameFeatures
 from peft_empl.heads.pool import Clusters, pseudo_labels

@@ -5,8 +5,8 @@ from sklearn.covariance import empirical_covariance
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize
 
-from peft_empl.heads.regression import draw_features, regress
-from peft_empl.heads.statistics import measure, merge, subtract, truncate
+from peft_empl.heads.outputs import regress
+from peft_empl.heads.statistics import draw_features, measure, merge, subtract, truncate
 
 SIZE = 12
 

@@ -10,7 +10,7 @@ from tiny import picture, rows, write_folder
 
 from peft_empl import check
 from peft_empl.evaluation.metrics import jackknife, wilson
-from peft_empl.heads.picking import pick
+from peft_empl.heads.doubt import pick
 
 
 def test_check_finds_the_wrong_label_and_the_copy(clip, cli, messy, tmp_path, odd_name):

@@ -11,9 +11,8 @@ from scipy.stats import binomtest
 from peft_empl import check, fit
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.splits import ReadOptions
-from peft_empl.heads.copies import have_copies, joined_groups
-from peft_empl.training.job import Job
-from peft_empl.training.options import Options
+from peft_empl.heads.folds import have_copies, joined_groups
+from peft_empl.training.job import Job, Options
 
 NAMES = ["cat", "owl"]
 

@@ -16,18 +16,8 @@ from ...settings import Settings
 from ..adapter import Adapter
 from ..model import Scoring
 from ..opening import AnyAdapter, adapter_unless_base_model, open_model
-from .intake import (
-    check_pairs,
-    checked_names,
-    choose_cropping,
-    columns_by_view,
-    describe_classes,
-    labels_in,
-    match_descriptions,
-    take_in,
-)
-from .learning import add_names, fit_label_threshold
-from .pooling import check_can_pool, set_pool
+from . import intake
+from .learning import add_names, check_can_pool, fit_label_threshold, set_pool
 
 
 def add(
@@ -75,7 +65,7 @@ def add(
         if value is not None and dataset is None:
             warn(f"`--{name}` is ignored without `--dataset`.")
     start = adapter_unless_base_model(adapter)
-    columns = columns_by_view(start, view, label_column, every_view=not names and unlabelled is None)
+    columns = intake.columns_by_view(start, view, label_column, every_view=not names and unlabelled is None)
     views = list(start.views) if start else [Settings.view]
     if missing := [one for one in columns if one not in views]:
         raise ValueError(f"The adapter has no view {missing[0]!r}; it has {some(views)}. `train --from` makes one.")
@@ -89,30 +79,32 @@ def add(
         if dataset is not None
     }
     labels = [
-        label for view in columns for label in dict.fromkeys([*labels_in(start, view, rows.get(view)), *(names or [])])
+        label
+        for view in columns
+        for label in dict.fromkeys([*intake.labels_in(start, view, rows.get(view)), *(names or [])])
     ]
-    matched = match_descriptions(texts, labels)
+    matched = intake.match_descriptions(texts, labels)
     model, encoder = open_model(start or adapter, device, dtype, base_model, backend)
     model.check_fresh()
     by_name = model.class_names(names, matched) if names else []
     for view, own in rows.items():
-        checked_names(model, view, own, matched)
-        choose_cropping(model, encoder, own)
+        intake.checked_names(model, view, own, matched)
+        intake.choose_cropping(model, encoder, own)
 
     for view in columns:
         if pool_images is not None:
             model.store(model.adapter.without_pool(view))
-        describe_classes(model, view, matched)
+        intake.describe_classes(model, view, matched)
         if view in rows:
             print(describe({"train": rows[view]}), file=sys.stderr)
-            data, outcome = take_in(model, view, rows[view], rows[view].encode(encoder), matched)
+            data, outcome = intake.take_in(model, view, rows[view], rows[view].encode(encoder), matched)
             log(str(outcome))
             if model.adapter.label_threshold is None:
                 fit_label_threshold(model, data)
         if by_name:
             before = len(model.labels(view))
             add_names(model, view, by_name)
-            check_pairs(model.adapter)
+            intake.check_pairs(model.adapter)
             log(f"Added {len(model.labels(view)) - before} of the {len(by_name)} names as new classes.")
         if pool_images is not None:
             check_can_pool(model.adapter, view)

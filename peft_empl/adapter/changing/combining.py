@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ...backbones.identity import probes_agree
@@ -14,8 +13,7 @@ from ...prompts.deep import DeepContext
 from ...prompts.kinds import has_input_tokens
 from ...settings import INPUT_TOKEN_SETTINGS, SETTING_NAMES, Settings, lacks_other_view, template_fields
 from ..adapter import Adapter
-from ..overlap import counted_twice
-from ..parts import Part
+from ..parts import Part, counted_twice
 
 #: The name of the part that takes what is added to a composite.
 ADDED = "added"
@@ -45,7 +43,6 @@ def combine(
         one for one in sources if method == "linear" or contents & set(map(_content, one.adapter.parts))
     ] or sources
     _check_contexts_agree(sources)
-    _check_openings_agree(sources)
 
     # What has learned nothing from images has no say in how they are read.
     whole_images = {one.whole_images for _, one in sources if one.images or one.whole_images}
@@ -57,10 +54,8 @@ def combine(
     adapters, views = [adapter for _, adapter in sources], {part.view for part in parts}
     if pair_template is not None and set(template_fields(pair_template)) != views:
         raise ValueError(f"`pair_template` {pair_template!r} must have a field for each view: {sorted(views)}.")
-    if len(views) > 1 and adapters[0].multi_label:
-        raise ValueError(
-            f"Tags cannot be one view of a product; give the parts the same `--view`, not {sorted(views)}."
-        )
+    if len(views) > 1:
+        adapters[0].task.check_one_label("Tags cannot be one view of a product; give the parts the same `--view`.")
     thresholds = [(one.label_threshold, len(one.parts)) for one in adapters if one.label_threshold is not None]
     # What the sources say of the base model is the same in effect. Any rule but their order will do to choose.
     first = min(adapters, key=lambda one: (one.base.vision_probe is None, str((one.origin, one.base, one.settings))))
@@ -220,17 +215,13 @@ def _check_contexts_agree(sources: Sequence[Source]) -> None:
                 earlier, expected = first.setdefault((layout.kind, setting), (source, value))
                 if value != expected:
                     raise _misfit(source.name, earlier.name, setting, source.adapter.settings, earlier.adapter.settings)
-
-
-def _check_openings_agree(sources: Sequence[Source]) -> None:
-    """Deep parts read one stock pass, so the words of one would stand in for the others'."""
-    openings = []
-    for name, adapter in sources:
-        if deep := [part.context.opening for part in adapter.parts if isinstance(part.context, DeepContext)]:
-            openings.append((name, min(deep)))
-    for (first, ours), (name, theirs) in pairwise(openings):
-        if ours != theirs:
-            raise ValueError(f"{name!r} does not fit {first!r}: its `init_text` or `prefix_text` differs.")
+        # Deep parts read one stock pass, so the words of one would stand in for the others'.
+        if openings := [part.context.opening for part in source.adapter.parts if isinstance(part.context, DeepContext)]:
+            earlier, expected = first.setdefault(("deep", "opening"), (source, min(openings)))
+            if min(openings) != expected:
+                raise ValueError(
+                    f"{source.name!r} does not fit {earlier.name!r}: its `init_text` or `prefix_text` differs."
+                )
 
 
 def _misfit(name: str, first: str, field: str, theirs: object, ours: object) -> ValueError:

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 
 from ...data.columns import LABEL_COLUMNS, plain
-from ...data.cropping import loses_too_much
 from ...data.decisions import warn_of_counted
 from ...data.features import FeatureSet, ImageEncoder
+from ...data.images import loses_too_much
 from ...data.labelled import LabelledImages
 from ...data.labels import same_label
 from ...data.words import read_as_words
@@ -20,7 +20,7 @@ from ...settings import MAX_CLASSES, Settings
 from ..adapter import Adapter
 from ..model import AdaptedModel
 from ..views import pairs_of
-from .batch import Outcome
+from .counting import Outcome
 from .learning import add_images, add_names, drop_statistics, note_column, set_task
 
 #: From labels to the texts that the model reads for each.

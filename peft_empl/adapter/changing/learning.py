@@ -1,4 +1,4 @@
-"""Taking classes and images into an adapter's statistics, and fitting its head. No gradient step."""
+"""Taking classes, labelled images and a pool of unlabelled ones into an adapter. No gradient step."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,19 +8,25 @@ import torch
 from ...backbones.layers import POOLED
 from ...data.columns import LABEL_COLUMNS, plain
 from ...data.features import FeatureSet
+from ...heads.classes import ClassModel
+from ...heads.fitting import prior_weights
+from ...heads.pool import ROWS_AT_ONCE, first_logits, learn_pool
+from ...heads.statistics import ClassStatistics
 from ...heads.tags import best_threshold, some_rows
-from ...heads.tasks import SINGLE_LABEL, TAGS
+from ...heads.tasks import SINGLE_LABEL, TAGS, task_of
 from ...messages import some, warn
 from ...numerics import first_occurrences
-from ...prompts.names import ClassName
-from ..model import AdaptedModel
-from .batch import Batch, Outcome, own_parts
-from .class_counting import count_classes
+from ...prompts.names import ClassName, are_numbers
+from ..adapter import Adapter
+from ..model import AdaptedModel, Scoring
+from ..parts import CountedImages, Part
+from .combining import free_name
+from .counting import Batch, Outcome, count_classes, count_tags, own_parts
 from .editing import with_descriptions
-from .tag_counting import count_tags
 
 COUNTERS = {SINGLE_LABEL: count_classes, TAGS: count_tags}
 THRESHOLD_IMAGES = 4096
+POOL_NAME = "unlabelled"
 
 
 def add_names(model: AdaptedModel, view: str, names: Sequence[ClassName]) -> None:
@@ -66,11 +72,7 @@ def add_images(model: AdaptedModel, view: str, names: Sequence[ClassName], data:
         raise FloatingPointError("The base model gives features that are not finite; load it in float32.")
     model.store(with_descriptions(model.adapter, view, [name for name in names if name.descriptions]))
     before, rows = model.adapter, first_occurrences(data.ids)
-    known, labels = before.views[view], data.labels[rows]
-    if data.multi_label:  # an image that is given twice, as in two folders, has the tags of both
-        first = torch.searchsorted(data.ids[rows].sort().values, data.ids)
-        united = torch.zeros(len(rows), len(names)).index_add_(0, first, data.labels.float()) > 0
-        labels = united[first[rows]]
+    known, labels = before.views[view], task_of(data.labels).labels_of_copies(data.labels, data.ids, rows)
     for name in names:
         if known.index(name) is None and not name.descriptions and (alike := known.by_tokens.get(name.token_ids)):
             other = known.names[alike[0]].label
@@ -101,3 +103,42 @@ def fit_label_threshold(model: AdaptedModel, data: FeatureSet) -> None:
         sample = data.select(some_rows(len(data), THRESHOLD_IMAGES))
         logits = model.logits(sample.features, data.classes, prompt_only=True)
         model.store(replace(model.adapter, label_threshold=best_threshold(logits, sample.labels)))
+
+
+def check_can_pool(adapter: Adapter, view: str) -> None:
+    adapter.task.check_one_label("Unlabelled images get one pseudo-label each, so they cannot serve multi-label data.")
+    if len(adapter.views[view].names) < 2:
+        raise ValueError("Unlabelled images need two classes or more to choose among: give labelled images or names.")
+
+
+@torch.no_grad()
+def set_pool(model: AdaptedModel, view: str, pool: FeatureSet) -> str:
+    """Replace the view's pool. Images that are labelled, or given twice, are passed over. Returns what was done."""
+    check_can_pool(model.adapter, view)
+    rows = first_occurrences(pool.ids)
+    labelled_ids = [one.images.ids for one in model.adapter.labellings(view).values()]
+    rows = rows[~torch.isin(pool.ids[rows], torch.cat([rows[:0], *labelled_ids]))]
+    if len(rows) < 2:
+        raise ValueError(
+            f"Of the {len(pool)} unlabelled images, fewer than two are new: the rest are labelled or copies."
+        )
+
+    model.store(adapter := model.adapter.without_pool(view))
+    model.check_fresh()
+    names, labelled = adapter.views[view].names, adapter.model_of(view)
+    if not isinstance(labelled, ClassModel):
+        prior = prior_weights(model.frozen_opening(view), 1, len(names), are_numbers(names))
+        no_images = ClassStatistics.empty(len(names), model.backbone.feature_size + model.layers.size)
+        labelled = ClassModel(no_images, model.layers, replace(prior, tuned_share=1.0).for_bare_prompt())
+    head = model.view_head(names, Scoring(samples=0, view=view))
+    chunks = (pool.features[some].to(model.backbone.device) for some in rows.split(ROWS_AT_ONCE))
+    logits = torch.cat([first_logits(head, chunk).float().cpu() for chunk in chunks])
+    texts = model.name_features(head.tuned, head.frozen)
+    statistics, weights = learn_pool(pool.features, rows, logits, texts, labelled)
+
+    none, made_from = rows[:0], adapter.labels_digest(view)
+    images = CountedImages(statistics, labelled.layers, weights, none, none, model.response(), made_from)
+    name = free_name(POOL_NAME if len(adapter.views) == 1 else f"{POOL_NAME}-{view}", adapter.parts)
+    model.store(adapter.with_parts([*adapter.parts, Part(name, view, tuple(names), images=images)]))
+    passed_over = f"; {len(pool) - len(rows)} were labelled or copies" if len(rows) < len(pool) else ""
+    return f"Took in {len(rows)} unlabelled images{passed_over}."

@@ -13,12 +13,11 @@ import yaml
 from datasets import Dataset
 
 from ...messages import some, warn
-from ..answers import NOT_LABELLED
 from ..columns import ReadOptions
 from ..documents import BACKGROUND, IGNORE
 from ..files import Folder, read_text, to_stored
 from ..paths import Finder, Search
-from ..words import SPLIT_NAMES
+from ..words import NOT_LABELLED, SPLIT_NAMES
 from .listings import checked_names, listed_images, names_of
 from .reading import Reading, Splits, by_folder, divided
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from datasets import Dataset
 
 from ...messages import counted, some, warn
-from ..answers import NONE_OF_THESE, NOT_LABELLED, UNSURE, unescaped
 from ..columns import ReadOptions, plain
 from ..files import Folder, to_stored
 from ..tables import TABLE_SUFFIXES
-from ..words import SPLIT_NAMES, by_split, split_in, words_in
+from ..words import NONE_OF_THESE, NOT_LABELLED, SPLIT_NAMES, UNSURE, by_split, split_in, unescaped, words_in
 
 #: Folders by these names hold a dataset's files, and are not a class of it.
 CONTAINERS = ("images", "imgs", "data", "dataset", "jpegimages")

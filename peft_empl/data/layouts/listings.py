@@ -12,12 +12,11 @@ from pathlib import Path
 from datasets import Dataset
 
 from ...messages import counted, some, warn
-from ..answers import NOT_LABELLED, holds_answers
 from ..columns import ReadOptions, image_column_of, label_columns_of, plain
 from ..files import IMAGE_SUFFIXES, Folder, names_an_image, path_in, read_text
 from ..paths import Finder, Search, with_files
 from ..tables import TABLE_SUFFIXES, read_tables
-from ..words import SPLIT_NAMES, by_split, split_in, words_in
+from ..words import NOT_LABELLED, SPLIT_NAMES, by_split, holds_answers, split_in, words_in
 from .folders import only_stores
 from .reading import Reading, by_column, by_folder, divided, files_of, finder_for
 

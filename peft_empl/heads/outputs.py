@@ -1,5 +1,6 @@
-"""The cosine of an image with each class's mean, where the spread within classes is the same in every direction."""
+"""What class statistics say of an image: its whitened cosine with each class's mean, or a ridge regression's output."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -23,15 +24,11 @@ class WhitenedCosine(NamedTuple):
 
     @classmethod
     def of(cls, statistics: ClassStatistics, ridge: float) -> "WhitenedCosine":
-        """With `A = S + BETWEEN_WEIGHT · Σ_c (m_c − centre)(m_c − centre)ᵀ + ridge · I`, by Woodbury's identity."""
+        """With `A = S + BETWEEN_WEIGHT · Σ_c (m_c − centre)(m_c − centre)ᵀ + ridge · I`."""
         presence = statistics.presence[:, None]
         offsets = (statistics.means - statistics.centre) * (presence > 0)
         rows = torch.cat([statistics.factors, (BETWEEN_WEIGHT * presence).sqrt() * offsets])
-        if len(rows) > statistics.size:
-            rows = torch.linalg.qr(rows, mode="r").R
-        precision = 1 / (statistics.residual + ridge)
-        root = torch.linalg.cholesky(torch.eye(len(rows)) + rows * precision @ rows.T)
-        directions = torch.linalg.solve_triangular(root, rows * precision, upper=False)
+        precision, directions = replace(statistics, factors=rows).metric(ridge)
         solved = offsets * precision - offsets @ directions.T @ directions
         lengths = (solved * offsets).sum(1, keepdim=True).clamp(min=1e-12).sqrt()
         return cls(statistics.centre, precision, directions, presence.sqrt() * solved / lengths)
@@ -41,3 +38,12 @@ class WhitenedCosine(NamedTuple):
         offsets = x - self.centre
         squares = offsets.square() @ self.precision - (offsets @ self.directions.T).square().sum(1)
         return offsets @ self.axes.T / squares.clamp(min=1e-12).sqrt()[:, None]
+
+
+def regress(statistics: ClassStatistics, ridge: float) -> tuple[Tensor, Tensor]:
+    """The weights, (classes, size), and biases that best give one-hot labels, where every class counts alike."""
+    shares, centre = statistics.presence / statistics.presence.sum().clamp(min=1e-12), statistics.centre
+    roots = (statistics.counts.sum() * shares).sqrt()[:, None]
+    offsets = roots * (statistics.means - centre)
+    weight = roots * replace(statistics, factors=torch.cat([statistics.factors, offsets])).solved(offsets, ridge)
+    return weight, shares - weight @ centre
