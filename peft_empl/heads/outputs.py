@@ -31,7 +31,7 @@ class WhitenedCosine(NamedTuple):
         precision, directions = replace(statistics, factors=rows).metric(ridge)
         solved = offsets * precision - offsets @ directions.T @ directions
         lengths = (solved * offsets).sum(1, keepdim=True).clamp(min=1e-12).sqrt()
-        return cls(statistics.centre, precision, directions, presence.sqrt() * solved / lengths)
+        return cls(statistics.centre, precision, directions, presence * solved / lengths)
 
     def __call__(self, x: Tensor) -> Tensor:
         """(images, classes)"""

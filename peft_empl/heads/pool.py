@@ -15,13 +15,14 @@ from .tags import some_rows
 from .weights import ClassWeights
 
 ROUNDS, BALANCING_STEPS = 8, 10
-FIRST_WEIGHT, COSINE_WEIGHT = 0.6, 10.0
+COSINE_WEIGHT = 10.0
 #: What a pool's image counts for beside a labelled one, and the most that all of them may count for in the mean class.
 ROW_WEIGHT, MAX_SOFT_COUNT = 0.133, 8.0
-#: The push toward even classes grows to this, as the pool's evenness grows between these.
-FIRM_BALANCE, EVENNESSES = 3.0, (0.9, 1.0)
-#: A class with less than the mean share of the pool has its cosine scaled by that ratio to this power.
-FADING = 0.5
+#: For an uneven pool and for an even one: the first logits' weight, the push toward even classes, and the power of a
+#: small class's size by which its cosine fades.
+FIRST_WEIGHTS, BALANCES, FADINGS = (0.7, 0.4), (0.0, 4.0), (0.5, 0.0)
+#: A pool goes from uneven to even between these.
+EVENNESSES = (0.9, 0.99)
 #: Trust in the pool grows from 0 to 1 between these: the share of its pseudo-labels that the other images predict,
 #: beyond chance, and the number of images in a class that it uses.
 TRUSTED_AGREEMENTS, TRUSTED_SIZES = (0.45, 0.7), (1.0, 5.0)
@@ -52,8 +53,8 @@ class Clusters:
         self.moments = row_weight * self.x.T @ self.x + self.sums.T @ means + factors.T @ factors
         self.moments += model.weights.ridge * torch.eye(len(directions))
 
-    def outputs(self, probabilities: Tensor) -> Tensor:
-        """(images, classes), as `ClassHead.outputs`, but a class that the pool hardly uses fades."""
+    def outputs(self, probabilities: Tensor, fading: float = 0.0) -> Tensor:
+        """(images, classes), as `ClassHead.outputs`. With `fading`, a class that the pool hardly uses counts less."""
         shares = self.row_weight * probabilities
         counts, sums = (self.counts + shares.sum(0))[:, None], self.sums + shares.T @ self.x
         means, presence = sums / counts.clamp(min=1e-9), counts.clamp(max=1)
@@ -68,7 +69,7 @@ class Clusters:
         lengths = (others_squares * (squares + self.rest[:, None])).clamp(min=1e-9).sqrt()
         cosines, chance = ((products - shares * squares) / lengths).clamp(-1, 1), 1 / len(classes)
         sizes = (shares.sum(0) / shares.sum(0).mean()).clamp(max=1)
-        return chance + (1 - chance) * sizes**FADING * cosines
+        return chance + (1 - chance) * sizes**fading * cosines
 
 
 @dataclass(frozen=True)
@@ -89,14 +90,15 @@ class PseudoLabels:
 def pseudo_labels(clusters: Clusters, logits: Tensor) -> PseudoLabels:
     first, chance = logits.log_softmax(1), 1 / logits.shape[1]
 
-    def spread(balance: float, trust: float = 1.0) -> PseudoLabels:
+    def spread(balance: float, evenness: float = 1.0, trust: float = 1.0) -> PseudoLabels:
+        first_weight, fading = _between(FIRST_WEIGHTS, evenness), _between(FADINGS, evenness)
         probabilities = _balanced(first, trust * balance)
         for _ in range(ROUNDS):
-            joint = first.lerp(FIRST_WEIGHT * first + COSINE_WEIGHT * clusters.outputs(probabilities), trust)
+            joint = first.lerp(first_weight * first + COSINE_WEIGHT * clusters.outputs(probabilities, fading), trust)
             probabilities = (probabilities + _balanced(joint, trust * balance)) / 2
-        return PseudoLabels(probabilities, clusters.outputs(probabilities))
+        return PseudoLabels(probabilities, clusters.outputs(probabilities, fading))
 
-    free, gentle, firm = spread(0.0), spread(1.0), spread(FIRM_BALANCE)
+    free, gentle, firm = spread(0.0), spread(1.0), spread(BALANCES[1])
     # An even pool uses every class under a gentle push, and a firm one does not loosen its clusters.
     tightening = (firm.usual_output - chance) / max(free.usual_output - chance, 1e-6)
     evenness = _ramp(gentle.classes_in_use * chance * tightening, *EVENNESSES)
@@ -104,7 +106,7 @@ def pseudo_labels(clusters: Clusters, logits: Tensor) -> PseudoLabels:
     agreement = (free.outputs.argmax(1) == free.probabilities.argmax(1)).float().mean().item()
     trust = _ramp((agreement - chance) / (1 - chance), *TRUSTED_AGREEMENTS)
     trust *= _ramp(len(first) / gentle.classes_in_use, *TRUSTED_SIZES)
-    return spread(FIRM_BALANCE * evenness**2, trust)
+    return spread(_between(BALANCES, evenness**2), evenness, trust)
 
 
 def learn_pool(
@@ -125,7 +127,7 @@ def learn_pool(
     # Drawn, as the likeliest labels would make the head too sure.
     labels = found.probabilities[sample].multinomial(1, generator=torch.Generator().manual_seed(0))[:, 0]
     weights = replace(model.weights, cosine_share=1.0, novelty=None, pool_row_weight=row_weight)
-    outputs = found.outputs[sample] * (statistics.counts + model.counts).clamp(max=1).sqrt()
+    outputs = found.outputs[sample] * (statistics.counts + model.counts).clamp(max=1)
     return statistics, with_fitted_logits(weights, text, outputs, labels)[0]
 
 
@@ -134,6 +136,10 @@ def first_logits(head: Head, features: Tensor) -> Tensor:
     if not (isinstance(head, ClassHead) and len(head.columns) and len(head.others)):
         return head(features)
     return (head(features).log_softmax(1) + head.logits_by(head.frozen, features).log_softmax(1)) / 2
+
+
+def _between(ends: tuple[float, float], share: float) -> float:
+    return ends[0] + share * (ends[1] - ends[0])
 
 
 def _ramp(value: float, low: float, high: float) -> float:
