@@ -34,7 +34,7 @@ from peft_empl.classifier.classifier import model_and_encoder
 from peft_empl.cli import main
 from peft_empl.data.features import FeatureSet
 from peft_empl.data.images import content_key
-from peft_empl.prompts.names import bundled_nouns
+from peft_empl.losses.step import bundled_nouns
 from peft_empl.tuner.live import active_model
 
 

@@ -17,7 +17,7 @@ from PIL.Image import fromarray
 
 from peft_empl import EMPLConfig, EMPLTrainer, EMPLTrainingArguments, PromptClassifier
 from peft_empl.backbones.loading import load_processor
-from peft_empl.prompts.names import bundled_nouns
+from peft_empl.losses.step import bundled_nouns
 from peft_empl.tuner.live import active_model
 
 ROOT = Path(__file__).parents[1]

@@ -19,13 +19,13 @@ from ..data.images import without_crop
 from ..heads.head import Head, NameFeatures, ProductHead
 from ..heads.tasks import task_of
 from ..losses.energy import SampledLogits
-from ..losses.step import Step, draw_step
+from ..losses.step import Step, draw_step, unseen_candidates
 from ..losses.terms import loss_terms
 from ..messages import warn
 from ..prompts.context import Context
 from ..prompts.encoder import TextEncoder, mean_over_texts
 from ..prompts.kinds import combine
-from ..prompts.names import ClassName, check_distinct, read_alike, read_name, texts_of_negations, unseen_candidates
+from ..prompts.names import ClassName, check_distinct, read_alike, read_name, texts_of_negations
 from ..settings import MAX_CLASSES, MAX_SAMPLES
 from .adapter import Adapter
 from .storage.records import Origin

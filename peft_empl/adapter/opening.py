@@ -12,8 +12,8 @@ from ..backbones.engines import choose_engine
 from ..backbones.identity import probe, probes_agree, text_fingerprint_by_files
 from ..backbones.loading import Device, Precision, commit_of, load_base_model, tokenize
 from ..data.features import ImageEncoder
+from ..losses.step import fixed_draw
 from ..prompts.kinds import check_fits, new_context
-from ..prompts.names import fixed_draw
 from ..settings import Settings, preset
 from .adapter import Adapter
 from .model import AdaptedModel

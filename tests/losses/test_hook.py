@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from tiny import ROOT, context_of, rows
 
 from peft_empl import EMPLTrainer, EMPLTrainingArguments
-from peft_empl.prompts.names import bundled_nouns
+from peft_empl.losses.step import bundled_nouns
 
 COOP = {"empl_weight": 0, "num_unseen": 0}
 KINDS = [{}, {"deep_layers": 2}]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from tiny import context_of, projector_of
 
 from peft_empl.backbones.loading import tokenize
-from peft_empl.prompts.names import bundled_nouns
+from peft_empl.losses.step import bundled_nouns
 from peft_empl.tuner.live import active_model
 
 WORDS = ["cat", "dog", "boat"]
