@@ -13,8 +13,8 @@ from torch import Tensor
 RATES = (0.001, 0.003, 0.01, 0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.27, 0.35)
 #: Of the logits. Wrong labels made the head's weights too timid for the true classes.
 SHARPNESSES = (0.25, 0.5, 0.7, 0.85, 1.0, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0)
-#: People forget a tag more often than they give a wrong one.
-WRONG_PER_MISSING = 0.25
+#: Tags that were given wrongly, for each that was forgotten.
+WRONG_PER_MISSING = (0.25, 1.0, 2.5)
 #: Pairs are compared among this many images only, so that a pool of any size takes linear time.
 MAX_CANDIDATES = 2048
 #: How far one label's influence reaches, as a share of the median squared distance between two images.
@@ -29,23 +29,23 @@ def doubts_of_labels(logits: Tensor, labels: Tensor) -> Tensor:
         scaled = sharpness * logits.double()
         return scaled.gather(1, labels[:, None])[:, 0] - scaled.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
 
-    return _posterior(log_odds, leaving=torch.tensor(1.0), arriving=torch.tensor(1 / others))
+    return _posterior(log_odds, [(torch.tensor(1.0), torch.tensor(1 / others))])
 
 
 def doubts_of_tags(log_odds: Tensor, present: Tensor) -> Tensor:
     """(images, tags), from held-out log-odds. A tag can be wrong on any image, but missing only where it belongs."""
-    invented = WRONG_PER_MISSING * present.double().mean(0)
+    invented = [ratio * present.double().mean(0) for ratio in WRONG_PER_MISSING]
     of_given = log_odds.where(present, -log_odds).double()
-    return _posterior(of_given.mul, leaving=invented.where(~present, 1), arriving=invented.where(present, 1))
+    return _posterior(of_given.mul, [(one.where(~present, 1), one.where(present, 1)) for one in invented])
 
 
-def _posterior(log_odds: Callable[[float], Tensor], leaving: Tensor, arriving: Tensor) -> Tensor:
-    """At the sharpness and the rate that make the given answers likeliest. `log_odds` are that each is true.
+def _posterior(log_odds: Callable[[float], Tensor], noises: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """At the sharpness, rate and noise that make the given answers likeliest. `log_odds` are that each is true.
 
-    A true answer turns into another with probability `rate · leaving`, and another into it with `rate · arriving`.
+    Under a noise, a true answer turns into another at `rate · leaving`, and another into it at `rate · arriving`.
     """
     best, doubts = -torch.inf, torch.empty(0)
-    for odds, rate in product(map(log_odds, SHARPNESSES), RATES):
+    for odds, rate, (leaving, arriving) in product(map(log_odds, SHARPNESSES), RATES, noises):
         right, wrong = (1 - rate * leaving) * odds.sigmoid(), rate * arriving * (-odds).sigmoid()
         if (likelihood := (right + wrong).log().sum().item()) > best:
             best, doubts = likelihood, wrong / (right + wrong)

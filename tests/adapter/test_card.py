@@ -82,11 +82,17 @@ def test_control_characters_reach_neither_the_card_nor_the_terminal(clip, cli, t
 
 
 def test_a_figure_has_its_count_and_interval_and_an_estimate_stays_out_of_the_index(clip, tmp_path):
-    fit({"train": rows(), "test": rows(start=10)}, model=clip.folder, max_steps=0, output_dir=tmp_path / "test")
-    varied = rows(["cat", "golden_retriever"])  # to this model, the third class's images are near copies
-    fit(varied, model=clip.folder, max_steps=0, output_dir=tmp_path / "estimate")
+    unlike = ["cat", "golden_retriever"]  # to this model, the third class's images are near copies
+    fit(
+        {"train": rows(unlike), "test": rows(unlike, 6, start=10)},
+        model=clip.folder,
+        max_steps=0,
+        output_dir=tmp_path / "test",
+    )
+    fit(rows(unlike), model=clip.folder, max_steps=0, output_dir=tmp_path / "estimate")
     tested, estimated = (ModelCard.load(tmp_path / name / "README.md") for name in ("test", "estimate"))
-    assert re.search(r"\| test \| 12 \| Accuracy .* 100.0% \(76 to 100\) \|", tested.text)  # Wilson's, for 12 of 12
+    # Wilson's for 11 of 11, as two of the test images are near copies.
+    assert re.search(r"\| test \| 12 \| Accuracy .* 100.0% \(74 to 100\) \|", tested.text)
     assert re.search(r"\| left out \| 8 \| Accuracy .* 100.0% \(68 to 100\) \|", estimated.text)
     assert (len(tested.data.eval_results), estimated.data.eval_results) == (1, None)
 

@@ -57,7 +57,7 @@ def test_describing_later_gives_the_words_their_say(clip):
     with pytest.warns(UserWarning, match="--descriptions"):
         codes = fit(labelled(numbers, 1), model=clip.folder, max_steps=0)
     for described in (edit(codes, describe=numbers), add(codes, descriptions=numbers)):
-        assert described.recipes["label"].prompt_weight == pytest.approx(0.7)
+        assert described.recipes["label"].prompt_weight == pytest.approx(0.6)  # the prior's
         torch.testing.assert_close(
             PromptClassifier.from_pretrained(described).embed_text(list(numbers)),
             codes.embed_text(list(numbers.values())),

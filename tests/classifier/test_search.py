@@ -208,7 +208,7 @@ def test_only_our_own_table_is_replaced_and_a_name_stays_text(cli, clip, tmp_pat
         ((), "Say what to search for"),
         (("--text", " "), "`text` is empty"),
         (("--text", "cat", "--top_k", 0), "1 or more"),
-        (("--text", "cat", "--output", "found.txt"), "must end in .csv"),
+        (("--text", "cat", "--output", "found.txt"), "is written as CSV"),
         (("--like", "missing.png"), "Cannot read 'missing.png'"),
         (("--like", "cat/0.png", "--unlike", "cat"), "in both `like` and `unlike`"),
         (("--text", "cat", "--copy_into", "cat"), "name another"),

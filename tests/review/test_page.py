@@ -8,8 +8,6 @@ from PIL import Image
 from playwright.sync_api import expect
 from tiny import picture
 
-from peft_empl.review import cards
-
 
 @pytest.mark.parametrize("width", [1280, 360])
 def test_an_image_is_large_beside_the_nearest_of_both_classes(review, messy, width):
@@ -209,7 +207,9 @@ def test_sixty_numbered_classes_are_typed_by_name(review, tmp_path):
 
 
 def test_a_large_dataset_fits_a_phone(review, tmp_path, monkeypatch):
-    monkeypatch.setattr(cards, "MAX_PICTURES", 50)
+    monkeypatch.setattr("peft_empl.review.page.MAX_PICTURES", 50)
+    # In pure noise no label is doubtful, and the page is to hold hundreds that are.
+    monkeypatch.setattr("peft_empl.review.findings.doubts_of_labels", lambda _, labels: 0.9 + 0 * labels)
     data = noise_folder(tmp_path / "data", 40, 400)
     shutil.copy(data / "0/#0 5%.png", data / "0/copy.png")
     tab = review(data, width=360)

@@ -21,7 +21,7 @@ from ..adapter import Adapter
 from ..model import AdaptedModel
 from ..views import pairs_of
 from .counting import Outcome
-from .learning import add_images, add_names, drop_statistics, note_column, set_task
+from .learning import add_images, add_names, drop_statistics, set_task
 
 #: From labels to the texts that the model reads for each.
 Texts = Mapping[str, Sequence[str]]
@@ -152,7 +152,7 @@ def take_in(
             warn(f"This run keeps no class statistics, so those that {view!r} had are dropped.")
         drop_statistics(model, view)
         add_names(model, view, names)
-    note_column(model, view, columns)
+    _note_column(model, view, columns)
     check_pairs(model.adapter)
     return data, outcome
 
@@ -165,6 +165,15 @@ def check_pairs(adapter: Adapter) -> None:
         raise ValueError(
             f"Two pairs of labels spell the same name. Set them apart with `--pair_template {template!r}`."
         )
+
+
+def _note_column(model: AdaptedModel, view: str, columns: Sequence[str]) -> None:
+    """So that composing can tell two attributes that were given one view. `columns` begins with the images'."""
+    if len(columns) == 2:
+        column, adapter = "label" if plain(columns[1]) in LABEL_COLUMNS else plain(columns[1]), model.adapter
+        own = [part for part in adapter.parts_of(view) if part.name is None and part.label_column is None]
+        parts = tuple(replace(part, label_column=column) if part in own else part for part in adapter.parts)
+        model.store(replace(adapter, parts=parts))
 
 
 def _without_contradictions(data: FeatureSet) -> FeatureSet:

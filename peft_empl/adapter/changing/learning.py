@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from ...backbones.layers import POOLED
-from ...data.columns import LABEL_COLUMNS, plain
 from ...data.features import FeatureSet
 from ...heads.classes import ClassModel
 from ...heads.fitting import prior_weights
@@ -54,15 +53,6 @@ def set_task(model: AdaptedModel, multi_label: bool) -> None:
         if len(adapter.views) > 1 or adapter.images:
             raise ValueError("The data has tags, but the adapter has one label an image. Train the tags apart.")
         model.store(replace(adapter, multi_label=True))
-
-
-def note_column(model: AdaptedModel, view: str, columns: Sequence[str]) -> None:
-    """So that composing can tell two attributes that were given one view. `columns` begins with the images'."""
-    if len(columns) == 2:
-        column, adapter = "label" if plain(columns[1]) in LABEL_COLUMNS else plain(columns[1]), model.adapter
-        own = [part for part in adapter.parts_of(view) if part.name is None and part.label_column is None]
-        parts = tuple(replace(part, label_column=column) if part in own else part for part in adapter.parts)
-        model.store(replace(adapter, parts=parts))
 
 
 def add_images(model: AdaptedModel, view: str, names: Sequence[ClassName], data: FeatureSet) -> Outcome:
