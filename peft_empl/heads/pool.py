@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .classes import ClassHead, ClassModel
+from .classes import ClassModel
 from .fitting import MAX_ROWS, text_terms, with_fitted_logits
-from .head import Head, NameFeatures
+from .head import NameFeatures
 from .outputs import BETWEEN_WEIGHT
 from .retrieval import leading_directions
 from .statistics import ClassStatistics, measure, truncate
@@ -129,13 +129,6 @@ def learn_pool(
     weights = replace(model.weights, cosine_share=1.0, novelty=None, pool_row_weight=row_weight)
     outputs = found.outputs[sample] * (statistics.counts + model.counts).clamp(max=1)
     return statistics, with_fitted_logits(weights, text, outputs, labels)[0]
-
-
-def first_logits(head: Head, features: Tensor) -> Tensor:
-    """The head's. Where only some classes have images it favours those, so the text alone has half the say."""
-    if not (isinstance(head, ClassHead) and len(head.columns) and len(head.others)):
-        return head(features)
-    return (head(features).log_softmax(1) + head.logits_by(head.frozen, features).log_softmax(1)) / 2
 
 
 def _between(ends: tuple[float, float], share: float) -> float:

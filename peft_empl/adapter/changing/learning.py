@@ -9,7 +9,7 @@ from ...backbones.layers import POOLED
 from ...data.features import FeatureSet
 from ...heads.classes import ClassModel
 from ...heads.fitting import prior_weights
-from ...heads.pool import ROWS_AT_ONCE, first_logits, learn_pool
+from ...heads.pool import ROWS_AT_ONCE, learn_pool
 from ...heads.statistics import ClassStatistics
 from ...heads.tags import best_threshold, some_rows
 from ...heads.tasks import SINGLE_LABEL, TAGS, task_of
@@ -121,8 +121,7 @@ def set_pool(model: AdaptedModel, view: str, pool: FeatureSet) -> str:
         no_images = ClassStatistics.empty(len(names), model.backbone.feature_size + model.layers.size)
         labelled = ClassModel(no_images, model.layers, replace(prior, tuned_share=1.0).for_bare_prompt())
     head = model.view_head(names, Scoring(samples=0, view=view))
-    chunks = (pool.features[some].to(model.backbone.device) for some in rows.split(ROWS_AT_ONCE))
-    logits = torch.cat([first_logits(head, chunk).float().cpu() for chunk in chunks])
+    logits = torch.cat([model.run(head, pool.features[some]).float() for some in rows.split(ROWS_AT_ONCE)])
     texts = model.name_features(head.tuned, head.frozen)
     statistics, weights = learn_pool(pool.features, rows, logits, texts, labelled)
 
