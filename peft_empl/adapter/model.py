@@ -226,6 +226,7 @@ class AdaptedModel:
         if (head := self._heads.get(key)) is None:
             with torch.inference_mode(False), torch.no_grad():
                 head = self.head(self.class_names(classes), scoring)
+            self.text.release_passes()  # also those whose features came from the cache
             self._heads = dict([*self._heads.items(), (key, head)][-REMEMBERED_HEADS:])
         return head
 

@@ -147,6 +147,9 @@ class TextEncoder:
                 held -= 2 * self._kept.popitem(last=False)[1].keys.nbytes
         return _stacked([found[text] for text in texts])
 
+    def release_passes(self) -> None:
+        self._kept.clear()
+
     def _check_tower(self) -> None:
         if self._stamp != (stamp := revision_stamp(self.backbone.text_modules())):
             self._stamp, self._fingerprint, self._features, self._kept = stamp, None, {}, OrderedDict()

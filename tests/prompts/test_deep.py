@@ -151,9 +151,10 @@ def test_what_is_kept_of_the_stock_pass_is_bounded_and_changes_nothing(siglip, m
 
 
 def test_prediction_keeps_no_stock_pass(clip):
-    classifier = fit(rows(), model=clip.folder, max_steps=2)
-    classifier.predict(picture("cat"), [*CLASSES, "lynx"])
-    assert not active_model(classifier.model).text._kept
+    for _ in range(2):  # the second time, the classes' features come from the cache
+        classifier = fit(rows(), model=clip.folder, max_steps=2)
+        classifier.predict(picture("cat"), [*CLASSES, "lynx"])
+        assert not active_model(classifier.model).text._kept
 
 
 @pytest.mark.parametrize(
