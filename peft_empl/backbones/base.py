@@ -45,7 +45,9 @@ class ImageTower(nn.Module):
         return self.vision.encoder.layers[-1](tokens, None)
 
     def pool(self, tokens: Tensor) -> Tensor:
-        return self.vision.head(self.vision.post_layernorm(tokens))
+        # The head's attention puts the positions first. In any other layout, it copies its weights for each of them.
+        positions_first = self.vision.post_layernorm(tokens.transpose(0, 1))
+        return self.vision.head(positions_first.transpose(0, 1))
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         layers, means = self.vision.encoder.layers, []
