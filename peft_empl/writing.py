@@ -106,8 +106,8 @@ def write_together(folder: AnyPath, files: Mapping[str, bytes], remove: Collecti
         _finish_pending(path)  # of a run that was killed
         remove_drafts(path / PENDING)
         with drafting(path / PENDING) as draft:
-            draft.mkdir()
             for name, content in {**files, JOURNAL: "\n".join(remove).encode()}.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 with _new_file(draft / name, path / name, durable=True) as file:
                     file.write(content)
             draft.rename(path / PENDING)
@@ -140,12 +140,19 @@ def _finish_pending(folder: Path) -> None:
     if not pending.exists():
         return
     if journal.exists():
-        for name in journal.read_text().splitlines():
-            (folder / Path(name).name).unlink(missing_ok=True)
+        for path in (real_path(folder) / name for name in journal.read_text().splitlines()):
+            if real_path(path.parent).is_relative_to(real_path(folder)):  # the journal may be a stranger's
+                path.unlink(missing_ok=True)
+                with suppress(OSError):  # unless it holds more
+                    path.parent.rmdir()
         journal.write_text("")  # from here on, those names may be the new files
+        waiting = [path.relative_to(pending) for path in pending.rglob("*") if path.is_file() and path != journal]
         # A config goes last, so that it can still be found here once the weights that it describes have moved.
-        for path in sorted(set(pending.iterdir()) - {journal}, key=lambda path: ("config" in path.name, path.name)):
-            path.replace(folder / path.name)
+        for file in sorted(waiting, key=lambda file: ("config" in file.name, -len(file.parts), file)):
+            (folder / file).parent.mkdir(exist_ok=True)
+            (pending / file).replace(folder / file)
+        for emptied in set(pending.iterdir()) - {journal}:
+            emptied.rmdir()
         journal.unlink()
     elif any(pending.iterdir()):
         raise FileExistsError(f"{str(pending)!r} is not ours, and saving needs that name; use another folder.")

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 from ..backbones.layers import POOLED, Layers
+from ..backbones.tuned import TOWER_WEIGHTS, TunedTower
 from ..cache import digest
+from ..data.features import FeatureSet
 from ..heads.classes import ClassModel
+from ..heads.folds import NEVER_HELD_OUT
 from ..heads.tasks import SINGLE_LABEL, TAGS, Model, Task
 from ..messages import warn
 from ..prompts.kinds import scaled_weights
@@ -37,6 +40,8 @@ class Adapter(AdapterRecord):
     origin: Origin
     #: Change them through `with_parts`, which keeps the rest in step.
     parts: tuple[Part, ...]
+    #: What is merged into the base model's image tower.
+    tower: TunedTower | None = None
     #: For the card. They hold for these very parts, and are not part of the saved adapter.
     results: Sequence[Result] = field(default=())
     _models: dict[tuple[str, bool], Model] = field(default_factory=dict, init=False)
@@ -84,7 +89,16 @@ class Adapter(AdapterRecord):
 
     @property
     def image_ids(self) -> Tensor:
-        return torch.cat([torch.empty(0, dtype=torch.long), *(images.ids for images in self.images)])
+        """Of all that it has learned from."""
+        tuned_on = self.tower.image_ids if self.tower else torch.empty(0, dtype=torch.long)
+        return torch.cat([tuned_on, *(images.ids for images in self.images)])
+
+    def groups_of(self, data: FeatureSet) -> Tensor:
+        """For folds. A tower knows the images that it was tuned on, whatever the statistics leave out."""
+        if self.tower is None:
+            return data.groups
+        seen = data.groups[torch.isin(data.ids, self.tower.image_ids)]
+        return data.groups.masked_fill(torch.isin(data.groups, seen), NEVER_HELD_OUT)
 
     def counts(self, view: str) -> Tensor:
         """The labelled images of each class."""
@@ -180,13 +194,14 @@ class Adapter(AdapterRecord):
     # Its saved form
 
     @classmethod
-    def read(cls, config: EMPLConfig, tensors: Tensors) -> "Adapter":
+    def read(cls, config: EMPLConfig, tensors: Tensors, tower: TunedTower | None) -> "Adapter":
         records = records_of(config)
         adapter = cls(
             **{one.name: getattr(records, one.name) for one in fields(AdapterRecord)},
             settings=checked_settings(vars(config)),
             origin=origin_of(config),
             parts=read_parts(records, tensors),
+            tower=tower,
         )
 
         def traced(part: Part) -> Part:
@@ -200,7 +215,8 @@ class Adapter(AdapterRecord):
     def written(self) -> tuple[dict[str, Any], Tensors]:
         """The values of its config, as plain data, and its tensors."""
         parts, tensors = write_parts(self.parts, self.base.width)
-        records = Records(**{one.name: getattr(self, one.name) for one in fields(AdapterRecord)}, parts=parts)
+        own = {one.name: getattr(self, one.name) for one in fields(AdapterRecord)}
+        records = Records(**own, parts=parts, tower_key=self.tower.key if self.tower else None)
         return json.loads(json.dumps(asdict(self.settings) | asdict(self.origin) | asdict(records))), tensors
 
     @cached_property
@@ -210,12 +226,10 @@ class Adapter(AdapterRecord):
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Adapter":
-        """From a folder or a Hub id. Both files are plain data, and are checked before use."""
+        """From a folder or a Hub id. Its files are plain data, and are checked before use."""
         source = os.fspath(source)
-        config_file = find_file(source, CONFIG_FILE, revision)
         try:
-            config = _parse_config(config_file.read_bytes())
-            adapter = _of_files(config, find_file(source, WEIGHTS_FILE, revision).read_bytes())
+            adapter = _of_files(lambda name: find_file(source, name, revision).read_bytes())
         except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ValueError(f"Cannot open {source!r}: its {CONFIG_FILE} is damaged ({error}).") from error
         except safetensors.SafetensorError as error:
@@ -258,8 +272,7 @@ class Adapter(AdapterRecord):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As its files, which are the same bytes for the same adapter."""
-        files = self._files()
-        return _unpickled, (files[CONFIG_FILE], files[WEIGHTS_FILE], tuple(self.results))
+        return _unpickled, (self._files(), tuple(self.results))
 
     @property
     def facts(self) -> CardFacts:
@@ -271,6 +284,7 @@ class Adapter(AdapterRecord):
             classes={view: classes.names for view, classes in self.views.items()},
             counts={view: self.counts(view).tolist() for view in self.views},
             images=len(self.image_ids.unique()),
+            has_tower=self.tower is not None,
             results=self.results,
         )
 
@@ -283,6 +297,7 @@ class Adapter(AdapterRecord):
         # A setting a line: indenting every token id, as PEFT does, would make the file several times larger.
         lines = [f"  {json.dumps(key)}: {json.dumps(values[key])}" for key in sorted(values)]
         return {
+            **(self.tower.files() if self.tower else {}),
             WEIGHTS_FILE: safetensors.torch.save(tensors, metadata={"format": "pt"}),
             CONFIG_FILE: ("{\n" + ",\n".join(lines) + "\n}\n").encode(),
         }
@@ -299,9 +314,12 @@ def _parse_config(content: bytes) -> EMPLConfig:
     return config
 
 
-def _of_files(config: EMPLConfig, weights: bytes) -> Adapter:
-    return Adapter.read(config, checked_tensors(records_of(config), safetensors.torch.load(weights)))
+def _of_files(read: Callable[[str], bytes]) -> Adapter:
+    config = _parse_config(read(CONFIG_FILE))
+    tensors = checked_tensors(records_of(config), safetensors.torch.load(read(WEIGHTS_FILE)))
+    tower = TunedTower.read(read(TOWER_WEIGHTS), config.tower_key) if config.tower_key else None
+    return Adapter.read(config, tensors, tower)
 
 
-def _unpickled(config: bytes, weights: bytes, results: Sequence[Result]) -> Adapter:
-    return replace(_of_files(_parse_config(config), weights), results=results)
+def _unpickled(files: dict[str, bytes], results: Sequence[Result]) -> Adapter:
+    return replace(_of_files(files.__getitem__), results=results)

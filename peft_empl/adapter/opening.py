@@ -11,6 +11,7 @@ from ..backbones import Backbone, backbone_of
 from ..backbones.engines import choose_engine
 from ..backbones.identity import probe, probes_agree, text_fingerprint_by_files
 from ..backbones.loading import Device, Precision, commit_of, load_base_model, tokenize
+from ..backbones.tuned import tower_of
 from ..data.features import ImageEncoder
 from ..losses.step import fixed_draw
 from ..prompts.kinds import check_fits, new_context
@@ -84,6 +85,8 @@ def load(
         raise ValueError("The adapter does not name its base model; pass `base_model`.")
     revision = None if base_model else adapter.origin.revision
     base, processor = load_base_model(os.fspath(name), device, dtype, revision, text_layers)
+    if adapter.tower:
+        adapter.tower.merge_into(base)
     return Loaded(adapter, base, processor, dtype or adapter.default_dtype)
 
 
@@ -141,6 +144,7 @@ def new_model(
         settings=replace(settings, **context.layout.settings),
         origin=replace(origin, revision=origin.revision or commit_of(backbone.model)),
         parts=(Part(None, settings.view, (), context, 1.0),),
+        tower=tower_of(backbone.model),
     )
     model = AdaptedModel(backbone, adapter)
     model.text.tokenizer = tokenizer
@@ -164,6 +168,12 @@ def check_base(backbone: Backbone, origin: Origin, records: Records) -> None:
         raise ValueError(
             f"The adapter was made for another base model ({origin.base_model_name_or_path or 'unnamed'}): "
             "this one's weights differ."
+        )
+    tower = tower_of(backbone.model)
+    if records.tower_key != (tower.key if tower else None):
+        raise ValueError(
+            "The adapter and this model have different image towers, as one of them was tuned. "
+            "Open the adapter with `PromptClassifier.from_pretrained`, whose `model` has the right one."
         )
 
     special, layouts = base.special_tokens, [part.context for part in records.parts if part.context]

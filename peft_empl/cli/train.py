@@ -53,6 +53,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max_steps", type=int, help="0 takes no gradient step (default: by the images a class)")
     parser.add_argument("--learning_rate", type=float, help="default: by the kind of context and the images")
+    parser.add_argument("--tune_images", action="store_true", help="first tune the image tower's last blocks")
     common.add_device_flags(parser)
     statistics = partial(parser.add_argument, dest="class_statistics", action="store_const")
     statistics("--no_class_statistics", const=False, help="keep a bare prompt")
@@ -78,6 +79,8 @@ def run(args: argparse.Namespace) -> None:
     common.check_destination(args)
     if args.plot and args.max_steps == 0:
         raise ValueError("`--plot` draws the steps, and `--max_steps 0` takes none.")
+    if args.tune_images and args.compose_with:
+        raise ValueError("`--tune_images` makes an image tower that the adapters of `--compose_with` do not have.")
     plot = PlotOutput(args.plot, args.overwrite) if args.plot else None
     others = [source_of(adapter) for adapter in args.compose_with or []]
     job = Job(

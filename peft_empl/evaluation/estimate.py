@@ -9,7 +9,7 @@ from ..adapter.model import AdaptedModel, Scoring
 from ..adapter.storage.card import Result
 from ..data.features import FeatureSet
 from ..heads.classes import ClassHead, ClassModel
-from ..heads.folds import even_sample, fold_without, held_out_rows, joined_groups, left_out_tags
+from ..heads.folds import NEVER_HELD_OUT, even_sample, fold_without, held_out_rows, joined_groups, left_out_tags
 from ..heads.head import NameFeatures
 from ..heads.statistics import draw_features
 from ..heads.tags import TrainedTagHead, some_rows
@@ -34,6 +34,11 @@ class LeftOutScores:
     #: Whether each row's class still has an image once the row's group is left out.
     judged: Tensor
 
+    @classmethod
+    def of(cls, data: FeatureSet, groups: Tensor, logits: Tensor, judged: Tensor) -> "LeftOutScores":
+        rows = (groups != NEVER_HELD_OUT).nonzero()[:, 0]
+        return cls(replace(data, known_groups=groups).select(rows), logits[rows], judged[rows])
+
 
 def left_out_scores(model: AdaptedModel, view: str, data: FeatureSet, max_rows: int = MAX_ROWS) -> LeftOutScores:
     """Of images that the adapter has counted."""
@@ -41,6 +46,7 @@ def left_out_scores(model: AdaptedModel, view: str, data: FeatureSet, max_rows: 
     classes, learned = model.adapter.views[view], model.adapter.model_of(view, pooled_only)
     places = torch.tensor([classes.index(name) for name in model.class_names(data.classes)])
     assert learned is not None
+    data = replace(data, known_groups=model.adapter.groups_of(data))
     opening = learned.weights.opening_ids or model.frozen_opening(view)
     if isinstance(learned, ClassModel):
         frozen = model.frozen_features(classes.names, opening).cpu()
@@ -56,7 +62,7 @@ def left_out_scores(model: AdaptedModel, view: str, data: FeatureSet, max_rows: 
     groups = joined_groups(x, data.labels[rows], data.groups[rows])
     outputs = left_out_tags(x, data.labels[rows], learned.weights.ridge, groups)
     judged = torch.ones(len(rows), dtype=torch.bool)
-    return LeftOutScores(replace(data.select(rows), known_groups=groups), head.held_out(x, outputs), judged)
+    return LeftOutScores.of(data.select(rows), groups, head.held_out(x, outputs), judged)
 
 
 def _of_classes(
@@ -75,7 +81,7 @@ def _of_classes(
         statistics = fold_without(held_out, x, labels, len(data.classes), block_sizes).statistics
         logits[held_out] = ClassHead.among_all(texts, replace(learned, statistics=statistics))(x[held_out]).float()
         judged[held_out] = True
-    return LeftOutScores(replace(data.select(rows), known_groups=groups), logits[: len(rows)], judged[: len(rows)])
+    return LeftOutScores.of(data.select(rows), groups, logits, judged)
 
 
 def _stand_ins(model: AdaptedModel, learned: ClassModel, data: FeatureSet) -> tuple[Tensor, Tensor]:

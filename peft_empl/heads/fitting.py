@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backbones import TokenIds
 from ..backbones.layers import Layers
 from .classes import ClassHead, ClassModel
-from .folds import Fold, even_sample, fold_without, held_out_rows, joined_groups
+from .folds import NEVER_HELD_OUT, Fold, even_sample, fold_without, held_out_rows, joined_groups
 from .head import NameFeatures
 from .logistic import fit_logistic, fit_softmax
 from .weights import ClassWeights, Novelty
@@ -74,7 +74,7 @@ def fit_class_weights(
         for held_out in held_out_rows(labels, groups, FOLDS)
     ]
     if not folds:
-        return _fit_one_shot(x, labels, texts, weights)
+        return weights if NEVER_HELD_OUT in groups else _fit_one_shot(x, labels, texts, weights)
     weights = _fit_logits(x, labels, folds, texts, layers, weights)
     if sum(len(fold.rows) for fold in folds) >= 4:
         weights = replace(weights, novelty=_fit_novelty(x, folds, texts, layers, weights))

@@ -14,6 +14,8 @@ from torch import Tensor
 from .statistics import ClassStatistics, measure, truncate
 
 ROWS_AT_ONCE = 1024
+#: The group of the images that the image tower was tuned on.
+NEVER_HELD_OUT = -1
 #: Near copies are closer than two images of a class usually are, by this factor of the squared distance.
 NEAR = 0.4
 #: The bounds of that limit, over the features' mean squared length. Two frames of one traffic sign lie within 0.12.
@@ -29,10 +31,12 @@ def joined_groups(features: Tensor, labels: Tensor, known: Tensor) -> Tensor:
 
     One of several rows is joined only by a duplicate, or chance likenesses would chain a whole class together.
     """
+    are_seen = known == NEVER_HELD_OUT
     _, known, sizes = known.unique(return_inverse=True, return_counts=True)
     copied = copy_groups(features, labels, torch.where(sizes[known] > 1, DUPLICATE_STRICTNESS, 1))
     links = coo_array((torch.ones(len(known)), (known, known[copied])), shape=[len(known)] * 2)
-    return torch.from_numpy(connected_components(links, directed=False)[1]).long()[known]
+    groups = torch.from_numpy(connected_components(links, directed=False)[1]).long()[known]
+    return groups.masked_fill(torch.isin(groups, groups[are_seen]), NEVER_HELD_OUT)
 
 
 def copy_groups(features: Tensor, labels: Tensor, strictness: float | Tensor = 1.0) -> Tensor:
@@ -90,9 +94,9 @@ def held_out_rows(labels: Tensor, groups: Tensor, most: int) -> list[Tensor]:
     """
     group_of = groups.unique(return_inverse=True)[1]
     group_labels = labels.new_zeros(int(group_of.max()) + 1).scatter_reduce(0, group_of, labels, "amax")
-    fold_of = (places_in_class(group_labels) % most)[group_of]
+    fold_of = (places_in_class(group_labels) % most)[group_of].masked_fill(groups == NEVER_HELD_OUT, most)
     folds = []
-    for fold in fold_of.unique():
+    for fold in range(most):
         has_others = torch.isin(labels, labels[fold_of != fold])
         folds.append(((fold_of == fold) & has_others).nonzero()[:, 0])
     return [rows for rows in folds if len(rows)]
@@ -113,7 +117,7 @@ def left_out_tags(x: Tensor, present: Tensor, ridge: float, groups: Tensor) -> T
     errors = present.double() - basis @ (basis.T @ present.double())
     left_out = errors / (1 - basis.square().sum(1, keepdim=True))
     for rows in groups.argsort(stable=True).split(groups.unique(return_counts=True)[1].tolist()):
-        if len(rows) > 1:
+        if len(rows) > 1 and groups[rows[0]] != NEVER_HELD_OUT:
             left_out[rows] = torch.linalg.solve(torch.eye(len(rows)) - basis[rows] @ basis[rows].T, errors[rows])
     return present.double() - left_out
 

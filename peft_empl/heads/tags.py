@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backbones import TokenIds
 from ..backbones.layers import Layers
-from .folds import joined_groups, left_out_tags
+from .folds import NEVER_HELD_OUT, joined_groups, left_out_tags
 from .head import Head, NameFeatures
 from .logistic import fit_logistic
 from .statistics import ClassStatistics, measure, merge
@@ -184,11 +184,12 @@ def fit_tag_weights(
     groups = joined_groups(x, present[rows], groups[rows])
     text, outputs = text - text.mean(0), left_out_tags(x, present[rows], TagWeights.ridge, groups)
     terms = torch.stack([text, text.mean(1, keepdim=True) * ones, outputs - rates, ones], -1)
-    (a, level, b, c), offsets = fit_logistic(terms, targets, ones, rates.logit(), PRIOR_WEIGHTS, SPREADS)
+    held_out = ones * (groups != NEVER_HELD_OUT)[:, None]
+    (a, level, b, c), offsets = fit_logistic(terms, targets, held_out, rates.logit(), PRIOR_WEIGHTS, SPREADS)
 
     # A new name has no output, and its rate is not known, so the mean rate stands in for it.
     used = [0, 1, 3]
-    by_name = terms[..., used].flatten(0, 1)[:, None], targets.view(-1, 1), ones.view(-1, 1), rates.mean().logit()
+    by_name = terms[..., used].flatten(0, 1)[:, None], targets.view(-1, 1), held_out.view(-1, 1), rates.mean().logit()
     prior = ([numbers[index] for index in used] for numbers in (PRIOR_WEIGHTS, SPREADS))
     (name_weight, name_level, name_bias), offset = fit_logistic(*by_name, *prior)
     fitted = max(a, 0.0), level, max(b, 0.0), c, max(name_weight, 0.0), name_level, name_bias + offset.item()

@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 from ..adapter.adapter import Adapter
 from ..adapter.storage.files import CONFIG_FILE, WEIGHTS_FILE, reader_of
 from ..adapter.storage.notes import ADAPTER_CARD, README, has_notes
+from ..backbones.tuned import TOWER_FILES
 from ..cache import digest
 from ..data.features import FeatureSet
 from ..messages import warn
@@ -20,7 +21,7 @@ from ..writing import DRAFT, replacing
 LAST_FILE = "trainer_state.json"
 DATA_FILE = "data_digest.txt"
 RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
-OTHER_FILES = (CONFIG_FILE, WEIGHTS_FILE, "optimizer.pt", "scheduler.pt", "scaler.pt")
+OTHER_FILES = (CONFIG_FILE, WEIGHTS_FILE, *TOWER_FILES, "optimizer.pt", "scheduler.pt", "scaler.pt")
 
 
 def digest_of(data: FeatureSet) -> str:
@@ -128,4 +129,5 @@ def _remove(folder: Path) -> None:
     with suppress(OSError):
         for name in (LAST_FILE, *card, *OTHER_FILES, *random_states, DATA_FILE):
             (folder / name).unlink(missing_ok=True)
-        folder.rmdir()
+        for emptied in (*folder.glob("tower"), folder):
+            emptied.rmdir()

@@ -39,6 +39,7 @@ from .arguments import EMPLTrainingArguments, arguments_on
 from .checkpoints import to_resume
 from .continuing import keeps_statistics, start_view, with_settings
 from .steps import encode_shared_out, own_state
+from .tower import tune_tower
 from .trainer import EMPLTrainer
 
 READING_FLAGS = ("image_column", "image_dir", "label_separator", "dataset_config", "group_column")
@@ -58,6 +59,7 @@ class Options:
     preset: str | None = None
     max_steps: int | None = None
     learning_rate: float | None = None
+    tune_images: bool = False
     #: None: they are kept, unless `start_from` was trained without.
     class_statistics: bool | None = None
     device: Device = None
@@ -148,7 +150,11 @@ class Job:
         for view, data in self.data.items():
             data = data if aside is None else data.holding_out(aside)
             self.data[view] = data.sampled(self.options.shots, self.options.seed)
-            self._train(view, self.data[view], checkpoint)
+        if self.options.tune_images:
+            rows = [data.train for data in self.data.values()]
+            self.say(tune_tower(self.adapted, self.encoder, rows, self.descriptions))
+        for view, data in self.data.items():
+            self._train(view, data, checkpoint)
         for view in self.data if self.pool_images is not None else ():
             dropped = self.data[view].train.dropped
             pool = encode_pool(self.encoder, self.pool_images or [], self.is_first_process, dropped)[1]
@@ -255,6 +261,7 @@ def fit(
     preset: str | None = None,
     max_steps: int | None = None,
     learning_rate: float | None = None,
+    tune_images: bool = False,
     seed: int = 0,
     class_statistics: bool | None = None,
     no_class_statistics: bool = False,
@@ -290,6 +297,7 @@ def fit(
         preset: "deep" (the default), "empl", "coop", "proda", "empl-paper" or "algebra-paper".
         max_steps: With 0, only the statistics are made. None: by the images a class.
         learning_rate: None: by the kind of context and the images a class.
+        tune_images: First tune the image tower's last blocks, for images that the base model does not tell apart.
         seed: Of the draws of images and of the steps.
         class_statistics: False keeps a bare prompt. None: they are kept, unless `start_from` was trained without.
         no_class_statistics: The same as `class_statistics=False`, under the name of `train`'s flag.
@@ -358,6 +366,8 @@ def _model(options: Options, start: Adapter | None, view: str, device: torch.dev
         return get_peft_model(loaded.base, config), loaded
     if options.preset:
         raise ValueError("`--from` keeps the adapter's own settings, so it cannot be used with `--preset`.")
+    if options.tune_images:
+        raise ValueError("`--from` keeps the adapter's own image tower, so it cannot be used with `--tune_images`.")
     start = with_settings(start, options.settings)
     loaded = load(start, device, options.dtype, options.model)
     return attach(start, loaded.base, trainable=True), loaded

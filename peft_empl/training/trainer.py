@@ -437,7 +437,8 @@ def _check_other_adapters(backbone: Backbone) -> None:
     if any(weight.requires_grad for module in (*others, *backbone.vision_modules()) for weight in module.parameters()):
         raise ValueError(
             "The model has trainable weights beside the prompt, such as a LoRA's, and `EMPLTrainer` would lose them: "
-            f"{OWN_BATCHES}, and only the prompt is saved. Freeze them, or use the stock `Trainer`."
+            f"{OWN_BATCHES}, and only the prompt is saved. To tune the image tower, use "
+            "`fit(tune_images=True)` or `train --tune_images`; else freeze them, or use the stock `Trainer`."
         )
     if others:
         warnings.warn("The model has another adapter, such as a LoRA, which is not saved with this one.", stacklevel=4)

@@ -33,7 +33,8 @@ def fit_tuned_share(
         return
     data, size = data.select(even_sample(data.labels, MAX_ROWS)), model.backbone.feature_size
     x = learned.layers.scaled(data.features, size)
-    if not (folds := held_out_rows(data.labels, joined_groups(x, data.labels, data.groups), FOLDS)):
+    groups = joined_groups(x, data.labels, model.adapter.groups_of(data))
+    if not (folds := held_out_rows(data.labels, groups, FOLDS)):
         return
     rows, statistics = fold_without(folds[0], x, data.labels, len(names), learned.layers.block_sizes(size))
     rest = data.select(torch.ones(len(data), dtype=torch.bool).index_fill(0, rows, False))

@@ -18,6 +18,7 @@ from ..adapter.storage.formats import CONTEXT_NAMES, DTYPES, Tensors, read_conte
 from ..adapter.storage.records import Origin
 from ..backbones import Backbone, backbone_of
 from ..backbones.loading import commit_of
+from ..backbones.tuned import tower_of
 from ..messages import warn
 from ..prompts.context import Context
 from ..prompts.kinds import LAYOUTS
@@ -92,6 +93,7 @@ class LiveModel(AdaptedModel):
     def __init__(self, backbone: Backbone, layer: EMPLLayer, name: str, config: EMPLConfig) -> None:
         self.layer, self.name, self.config = layer, name, config
         self._records, self._read_from = records_of(config), None
+        config._tower = tower_of(backbone.model)
         self._prepare(backbone, self._records.base.special_tokens, origin_of(config))
         self._training_passes = 0
         self._before_training: dict[str, Tensor] = {}
@@ -106,13 +108,13 @@ class LiveModel(AdaptedModel):
         ]
         if self._read_from != (source := ([getattr(self.config, name) for name in CHANGEABLE], loads)):
             with torch.inference_mode(False):
-                super().store(Adapter.read(self.config, tensors))
+                super().store(Adapter.read(self.config, tensors, self.config._tower))
             self._read_from = copy.deepcopy(source)  # type: ignore[assignment]
         return self._adapter
 
     def store(self, adapter: Adapter) -> None:
         values, tensors = adapter.written()
-        self.config.__dict__.update(values)
+        self.config.__dict__.update(values, _tower=adapter.tower)
         self.layer.set_tensors(self.name, tensors)
         self._records, self._read_from = records_of(self.config), None
         self._training_passes = 0

@@ -48,8 +48,26 @@ def test_the_documented_cpu_command_writes_the_table_of_one_process(parts, cli, 
     assert (tmp_path / "answers.csv").read_text() == (tmp_path / "one.csv").read_text()
 
 
-def test_fit_saves_from_two_processes(clip, tmp_path):
-    call = "fit(sys.argv[1], model=sys.argv[2], output_dir=sys.argv[3], max_steps=1)"
-    (tmp_path / "script.py").write_text(f"import sys\nfrom peft_empl import fit\n{call}\n")
+SCRIPT = """
+import os, sys, torch
+from peft_empl import fit
+from peft_empl.training import tower
+
+losses, loss_aside = [0, 1], tower._loss_aside
+tower._loss_aside = lambda *inputs: 0 * loss_aside(*inputs) + losses.pop()  # so that the tower is kept
+data, model, folder = sys.argv[1:]
+classifier = fit(data, model=model, output_dir=folder, max_steps=1, tune_images=True)
+torch.save(classifier.predict_proba(data + "/cat/0.png"), folder + os.environ["RANK"])
+"""
+
+
+def test_fit_saves_what_each_of_two_processes_trained(clip, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
     launch_two(tmp_path / "script.py", write_folder(tmp_path / "data"), clip.folder, tmp_path / "out")
-    assert sorted(PromptClassifier.from_pretrained(tmp_path / "out").classes) == sorted(CLASSES)
+    saved = PromptClassifier.from_pretrained(tmp_path / "out")
+    assert sorted(saved.classes) == sorted(CLASSES)
+    assert (tmp_path / "out/tower/adapter_model.safetensors").exists()
+    for rank in "01":
+        torch.testing.assert_close(
+            torch.load(tmp_path / f"out{rank}"), saved.predict_proba(tmp_path / "data/cat/0.png")
+        )

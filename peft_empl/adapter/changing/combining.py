@@ -51,6 +51,12 @@ def combine(
             "One adapter reads images whole and another crops them, so their statistics do not merge. "
             "Give one the other's images with `add`, or use `--method linear`."
         )
+    towers = {one.tower for _, one in sources if one.images or one.tower}
+    if len(towers) > 1 and method != "linear":
+        raise ValueError(
+            "The adapters have different image towers, as one was tuned, so their statistics do not merge. "
+            "Give one the other's images with `add` or `train --from`, or use `--method linear`."
+        )
     adapters, views = [adapter for _, adapter in sources], {part.view for part in parts}
     if pair_template is not None and set(template_fields(pair_template)) != views:
         raise ValueError(f"`pair_template` {pair_template!r} must have a field for each view: {sorted(views)}.")
@@ -69,6 +75,7 @@ def combine(
         else None,
         default_dtype=next((one.default_dtype for one in adapters if one.default_dtype), None),
         whole_images=whole_images == {True},
+        tower=towers.pop() if len(towers) == 1 else None,
         history={"method": method},
         card_header={
             key: value

@@ -9,6 +9,7 @@ from ...backbones.layers import POOLED
 from ...data.features import FeatureSet
 from ...heads.classes import ClassModel
 from ...heads.fitting import prior_weights
+from ...heads.folds import NEVER_HELD_OUT
 from ...heads.pool import ROWS_AT_ONCE, learn_pool
 from ...heads.statistics import ClassStatistics
 from ...heads.tags import best_threshold, some_rows
@@ -70,7 +71,7 @@ def add_images(model: AdaptedModel, view: str, names: Sequence[ClassName], data:
 
     names = [name if (index := known.index(name)) is None else known.names[index] for name in names]
     layers = POOLED if model.has_pooled_only(data.features) else model.layers
-    batch = Batch(model, view, names, data.features, layers, rows, labels, data.ids[rows], data.groups[rows])
+    batch = Batch(model, view, names, data.features, layers, rows, labels, data.ids[rows], before.groups_of(data)[rows])
     counted_ids = torch.cat([data.ids[:0], *(one.images.ids for one in before.labellings(view).values())])
     parts, changed = COUNTERS[before.task](batch, bool(torch.isin(counted_ids, data.ids).all()))
     model.store(before.with_parts(parts))
@@ -89,8 +90,9 @@ def add_images(model: AdaptedModel, view: str, names: Sequence[ClassName], data:
 
 def fit_label_threshold(model: AdaptedModel, data: FeatureSet) -> None:
     """For tags by the prompt alone: the logit with the best F1 on the training images."""
-    if data.multi_label and data.labels.any():
-        sample = data.select(some_rows(len(data), THRESHOLD_IMAGES))
+    rows = some_rows(len(data), THRESHOLD_IMAGES)
+    sample = data.select(rows[model.adapter.groups_of(data)[rows] != NEVER_HELD_OUT])
+    if data.multi_label and sample.labels.any():
         logits = model.logits(sample.features, data.classes, prompt_only=True)
         model.store(replace(model.adapter, label_threshold=best_threshold(logits, sample.labels)))
 

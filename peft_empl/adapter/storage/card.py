@@ -55,6 +55,7 @@ class CardFacts(NamedTuple):
     classes: Mapping[str, Sequence[ClassName]]
     counts: Mapping[str, Sequence[float]]
     images: int
+    has_tower: bool
     results: Sequence[Result]
 
 

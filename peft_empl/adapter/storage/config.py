@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase
 
+from ...backbones.tuned import TunedTower
 from ...bounds import check
 from ...settings import HELP, Settings, checked_settings, preset
-from ...writing import current
+from ...writing import current, write_together
 from .files import WEIGHTS_FILE
 from .migration import upgraded
 from .records import FORMAT_VERSION, Origin, Records
@@ -52,6 +53,7 @@ class EMPLConfig(_Written, Settings, PeftConfig):
             raise ValueError("`task_type` must be None: no PEFT task type describes CLIP or SigLIP.")
         super().__post_init__()
         self.peft_type, self._tokenizer = EMPLType.EMPL, tokenizer
+        self._tower: TunedTower | None = None
         self.__dict__.update(upgraded(self.__dict__))
         checked_settings(vars(self))
         origin_of(self)
@@ -69,6 +71,12 @@ class EMPLConfig(_Written, Settings, PeftConfig):
             changes: Settings that differ from it.
         """
         return cls(**preset(name, **changes))
+
+    def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
+        """PEFT saves through this, and a tuned image tower must go along."""
+        if self._tower:
+            write_together(save_directory, self._tower.files())
+        super().save_pretrained(save_directory, **kwargs)
 
     @classmethod
     def from_json_file(cls, path_json_file: str, **kwargs: Any) -> Any:

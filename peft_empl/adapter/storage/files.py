@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from ...backbones.loading import source_options
+from ...backbones.tuned import IMAGE_IDS, TOWER_FILES, TOWER_WEIGHTS
 from ...writing import AnyPath, check_writable, current, locked, write_together
 from .notes import ADAPTER_CARD, Read, card_files, card_names, given_header
 
@@ -77,7 +78,8 @@ def save_adapter(folder: AnyPath, files: dict[str, bytes], card: RenderCard) -> 
     """An adapter that is there stays whole until the new one is, and the user's changes to its card survive."""
     with locked(folder):
         check_can_save(folder)
-        write_together(folder, files | card_files(reader_of(folder), ADAPTER_CARD, card(name_of(folder))))
+        read = reader_of(folder)
+        write_together(folder, files | card_files(read, ADAPTER_CARD, card(name_of(folder))), _old_tower(files, read))
 
 
 def card_header(folder: AnyPath) -> dict[str, str | list[str]]:
@@ -115,7 +117,7 @@ def upload(
         _check_free(read, whole_id)
         return files | card_files(read, ADAPTER_CARD, card(whole_id), has_history=True)
 
-    return commit(repo_id, contents, message, private, token, revision)
+    return commit(repo_id, contents, message, private, token, revision, partial(_old_tower, files))
 
 
 def commit(
@@ -158,6 +160,15 @@ def commit(
         if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
             raise ConnectionError(f"Cannot reach the Hub to push {repo_id!r}: {error}") from error
         raise
+
+
+def _old_tower(files: dict[str, bytes], read: Read) -> list[str]:
+    """The files of an earlier adapter's tuned tower that these do not replace."""
+    if IMAGE_IDS.encode() in (read(TOWER_WEIGHTS) or b""):
+        return [name for name in TOWER_FILES if name not in files]
+    if TOWER_WEIGHTS in files and read(TOWER_WEIGHTS):
+        raise FileExistsError(f"The {TOWER_WEIGHTS} that is there is not peft-empl's; use another place.")
+    return []
 
 
 def _check_free(read: Read, place: str) -> None:

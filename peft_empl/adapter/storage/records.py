@@ -115,6 +115,8 @@ class AdapterRecord:
 class Records(AdapterRecord):
     format_version: Annotated[int, within(FORMAT_VERSION, FORMAT_VERSION)] = FORMAT_VERSION
     parts: Annotated[tuple[PartRecord, ...], Field(min_length=1)]
+    #: The key of the tuned image tower in `tower/`.
+    tower_key: str | None = None
 
     def __post_init__(self) -> None:
         check_size(len(self.parts), sum(len(part.classes) for part in self.parts))
