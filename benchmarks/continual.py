@@ -4,11 +4,11 @@ After each step the classes so far are tested; "average" is over the steps.
 """
 
 from runner import DEFAULTS, Runner, flags, load
-from tables import Table, mean
+from tables import mean, print_with_gains
 
 from peft_empl import compose
 
-parser = flags(__doc__, seeds=(0, 1, 2), methods=["algebra", "algebra, regularised", DEFAULTS])
+parser = flags(__doc__, seeds=(0, 1, 2), methods=[DEFAULTS, f"{DEFAULTS}, regularised"])
 parser.add_argument("--tasks", type=int, default=10)
 args = parser.parse_args()
 runner, train, test = Runner(args), load(args.dataset, "train"), load(args.dataset, "test")
@@ -36,9 +36,8 @@ def scores(history):
     return mean(accuracies), accuracies[-1]
 
 
-table = Table("recipe and adapter", "average", "last")
-table.row("zero-shot", [scores([None] * args.tasks)])
+rows = {"zero-shot": [scores([None] * args.tasks)] * len(args.seeds)}
 for method in args.methods:
-    runs = [adapters(method, seed) for seed in runner.seeds_of(method)]
-    for name in runs[0]:
-        table.row(f"{method}: {name}", [scores(run[name]) for run in runs])
+    runs = [adapters(method, seed) for seed in args.seeds]
+    rows |= {f"{method}: {name}": [scores(run[name]) for run in runs] for name in runs[0]}
+print_with_gains("recipe and adapter", ["average", "last"], rows, [(name, "zero-shot") for name in list(rows)[1:]])

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from paper_figures import gap_plot, modality_gap, prompts_plot, virtual_prompts
-from runner import INPUT_TOKENS, Runner, flags, halves, load
+from runner import Runner, flags, halves, load
 
 from peft_empl.evaluation import plots
 
@@ -17,7 +17,7 @@ train = train.keep(halves(train.classes)[0]).sample(16, seed)
 test = load(args.dataset, "test").keep(train.classes)
 
 gaps = {}
-for method in ("CoOp", INPUT_TOKENS):
+for method in ("CoOp", "EMPLConfig()"):
     model = runner.model(runner.train_method(method, train, seed))
     names = model.adapter.views["label"].names
     plain = model.frozen_features(names, model.context().opening)

@@ -1,13 +1,11 @@
 """Multi-label zero-shot: hold out every other label, then rank the unseen labels alone (ZSL) and all (GZSL)."""
 
-from runner import DEFAULTS, INPUT_TOKENS, Runner, flags, load
-from tables import Table
+from runner import BASE_LEARNERS, DEFAULTS, Runner, flags, load
+from tables import print_with_gains
 
 from peft_empl.evaluation.report import score
 
-parser = flags(__doc__, seeds=(0, 1, 2))
-parser.add_argument("--prompts", type=int, nargs="+", default=[1, 4, 32])
-args = parser.parse_args()
+args = flags(__doc__, seeds=(0, 1, 2), methods=["zero-shot", "CoOp", "ProDA", DEFAULTS]).parse_args()
 runner, train, test = Runner(args), load(args.dataset, "train"), load(args.dataset, "test")
 seen, unseen = train.keep(train.classes[::2]), train.classes[1::2]
 
@@ -20,11 +18,9 @@ def scores(adapter):
     return found
 
 
-table = Table("method", *(f"{task} {name}" for task in ("ZSL", "GZSL") for name in ("mAP", "F1", "consistency")))
-table.row("zero-shot", [scores(None)])
-for method, prompts in [("CoOp", 1), *((INPUT_TOKENS, count) for count in args.prompts)]:
-    adapters = [runner.train_method(method, seen, seed, num_prompts=prompts) for seed in runner.seeds_of(method)]
-    table.row(f"{method}, {prompts} prompt{'s' * (prompts > 1)}", [scores(adapter) for adapter in adapters])
-adapters = [runner.train_method(DEFAULTS, seen, seed) for seed in args.seeds]
-table.row(DEFAULTS, list(map(scores, adapters)))
-table.row(f"{DEFAULTS}, with statistics", [scores(runner.with_statistics(adapter, seen)) for adapter in adapters])
+prompts = {method: [runner.train_method(method, seen, seed) for seed in args.seeds] for method in args.methods}
+if DEFAULTS in prompts:
+    prompts[f"{DEFAULTS}, with statistics"] = [runner.with_statistics(prompt, seen) for prompt in prompts[DEFAULTS]]
+columns = [f"{task} {name}" for task in ("ZSL", "GZSL") for name in ("mAP", "F1", "consistency")]
+rows = {name: list(map(scores, adapters)) for name, adapters in prompts.items()}
+print_with_gains("method", columns, rows, [("ProDA", "CoOp"), *BASE_LEARNERS.items()])

@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from pair_metrics import pair_metrics
 from runner import DEFAULTS, Runner, flags, load
-from tables import Table
+from tables import print_with_gains
 
 from peft_empl import compose
 
 VIEWS = ("attribute", "object")
 
-parser = flags(__doc__, seeds=(0, 1, 2), methods=["algebra", "algebra, regularised", DEFAULTS])
+parser = flags(__doc__, seeds=(0, 1, 2), methods=[DEFAULTS, f"{DEFAULTS}, regularised"])
 parser.add_argument("--pair_template", default="{attribute} {object}")
 args = parser.parse_args()
 runner = Runner(args)
@@ -36,11 +36,11 @@ def adapters(method, seed):
     parts = {}
     for view, other in zip(VIEWS, reversed(VIEWS), strict=True):
         settings = {"view": view, "pair_template": args.pair_template}
-        if method == "algebra, regularised":
+        if method.endswith("regularised"):
             settings |= {"regularizer": "multi_view", "regularizer_words": train[other].classes}
         parts[f"part: {view}"] = runner.train_method(method, train[view], seed, **settings)
     found = {**parts, "linear composite": compose(list(parts.values()), method="linear")}
-    if method != "algebra, regularised":  # the pairs have no other view to regularise with
+    if not method.endswith("regularised"):  # the pairs have no other view to regularise with
         found["joint training"] = runner.train_method(method, seen_pairs, seed)
     if method == DEFAULTS:
         found["a prompt for each view"] = compose(list(parts.values()))
@@ -50,13 +50,17 @@ def adapters(method, seed):
 
 def scores(adapter):
     seen = [name in seen_pairs.classes for name in candidates.classes]
-    pairs = pair_metrics(runner.logits(adapter, candidates), candidates.labels, seen)
-    return [*(runner.accuracy(adapter, test[view]) for view in VIEWS), *pairs.values()]
+    logits = runner.logits(adapter, candidates)
+    both = runner.share(logits.argmax(1) == candidates.labels, candidates)
+    of_pairs = pair_metrics(logits, candidates.labels, seen).values()
+    return [*(runner.accuracy(adapter, test[view]) for view in VIEWS), both, *of_pairs]
 
 
-table = Table("recipe and adapter", *VIEWS, "best seen", "best unseen", "best HM", "AUC")
-table.row("zero-shot", [scores(None)])
+rows, pairs = {"zero-shot": [scores(None)] * len(args.seeds)}, []
 for method in args.methods:
-    runs = [adapters(method, seed) for seed in runner.seeds_of(method)]
-    for name in runs[0]:
-        table.row(f"{method}: {name}", [scores(run[name]) for run in runs])
+    runs = [adapters(method, seed) for seed in args.seeds]
+    rows |= {f"{method}: {name}": [scores(run[name]) for run in runs] for name in runs[0]}
+    composite = f"{method}: linear composite"
+    pairs += [(composite, f"{method}: part: {view}") for view in VIEWS]
+    pairs += [(f"{method}: joint training", "zero-shot"), (f"{method}, regularised: linear composite", composite)]
+print_with_gains("recipe and adapter", [*VIEWS, "both", "best seen", "best unseen", "best HM", "AUC"], rows, pairs)

@@ -29,7 +29,7 @@ from peft_empl.data.features import FeatureSet
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.splits import ReadOptions, load_splits, pick_split
 from peft_empl.evaluation.metrics import Classification
-from peft_empl.settings import SETTING_NAMES
+from peft_empl.settings import PRESETS, SETTING_NAMES
 from peft_empl.tuner.live import active_model
 
 SUITE = ("eurosat", "dtd", "ucmerced", "gtsrb", "food101", "pets")
@@ -37,24 +37,27 @@ SUITE = ("eurosat", "dtd", "ucmerced", "gtsrb", "food101", "pets")
 #: Part of the name of all that is kept in `--runs`, so that nothing there outlives a change to the package.
 CODE = digest(path.read_bytes() for path in sorted(Path(peft_empl.__file__).parent.rglob("*.py")))
 
+_ENERGY, _NO_ANCHOR = {"empl_weight": 0.1, "num_unseen": 4}, {"frozen_pull": 0.0}
 #: The preset of each method, and the settings that differ from it.
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "deep context": ("deep", {}),
+    "deep context with EMPL": ("deep", _ENERGY),
+    "deep context, no anchor": ("deep", _NO_ANCHOR),
+    "deep context with EMPL, no anchor": ("deep", _ENERGY | _NO_ANCHOR),
+    "deep context, regularised": ("deep", {"regularizer": "class_agnostic", "regularizer_weight": 0.1}),
     "CoOp": ("coop", {}),
-    "CoOp with the pull": ("coop", {"frozen_pull": EMPLConfig().anchor_weight}),
-    "EMPL without the energy": ("empl", {"empl_weight": 0.0}),
-    "EMPL without the pull": ("empl", {"frozen_pull": 0.0}),
-    "EMPL, preset": ("empl-paper", {}),
-    "EMPL, input tokens": ("empl", {}),
+    "CoOp with EMPL": ("empl-paper", {}),
+    "EMPLConfig()": ("empl", {}),
     "ProDA": ("proda", {}),
-    "ProDA with EMPL": ("proda", {"empl_weight": EMPLConfig.empl_weight, "num_unseen": EMPLConfig.num_unseen}),
-    "algebra": ("algebra-paper", {"regularizer": None}),
+    "ProDA with EMPL": ("proda", PRESETS["empl-paper"]),
+    "algebra": ("algebra-paper", {"regularizer": None, "regularizer_weight": EMPLConfig.regularizer_weight}),
     "algebra, regularised": ("algebra-paper", {}),
-    "algebra, preset": ("algebra-paper", {}),
 }
-DEFAULTS, INPUT_TOKENS = "deep context", "EMPL, input tokens"
-# The algebra paper's 20 epochs are 20 steps on a few images, too few for its SGD. These methods take Adam instead.
-WITH_ADAM = {"algebra", "algebra, regularised"}
+DEFAULTS = "deep context"
+#: For each method that has EMPL, the same without it.
+BASE_LEARNERS = {method: method.replace(" with EMPL", "") for method in METHODS if " with EMPL" in method}
+#: The anchor loss has the same aim as EMPL, and the paper has none.
+EMPL_AND_BASE = ["deep context, no anchor", "deep context with EMPL, no anchor"]
 
 
 def flags(
@@ -105,10 +108,6 @@ class Runner:
         folders = {name: self.args.data / name for name in self.args.sets}
         return {name: (load(folder, "train"), load(folder, "test")) for name, folder in folders.items()}
 
-    def seeds_of(self, method: str) -> list[int]:
-        """Input tokens are slow, so in the papers' protocols they get only the first seed."""
-        return self.args.seeds if method == DEFAULTS else self.args.seeds[:1]
-
     def tuning_splits(self, sets: Sequence[str]) -> dict[str, tuple[LabelledImages, LabelledImages]]:
         return {name: load(self.args.data / name, "train").hold_out(1 / 3, seed=0) for name in sets}
 
@@ -133,7 +132,7 @@ class Runner:
         if method == "zero-shot" or self.args.max_steps == 0:
             return None
         preset, own = METHODS[method]
-        changes = {**own, "seed": seed, **({"max_steps": 20} if method in WITH_ADAM else {}), **changes}
+        changes = {**own, "seed": seed, **changes}
         changes |= {"max_steps": self.args.max_steps} if self.args.max_steps else {}
         rows = [str(data.classes), str(data.left_out), data.labels, self.encode(data).ids]
         key = digest([CODE, self.args.model, str(self.args.dtype), method, str(sorted(changes.items())), *rows])
@@ -146,9 +145,8 @@ class Runner:
                 self.base, EMPLConfig.from_preset(preset, tokenizer=self.processor.tokenizer, **settings)
             )
             active_model(model).text = self._zero_shot.text  # for the passes that it remembers
-            optimiser = "coop" if method in WITH_ADAM else preset
             arguments = EMPLTrainingArguments.from_preset(
-                optimiser, str(folder), disable_tqdm=True, **{"class_statistics": False, **changes}
+                preset, str(folder), disable_tqdm=True, **{"class_statistics": False, **changes}
             )
             trainer = EMPLTrainer(model, arguments, train_dataset=data, processing_class=self.processor)
             trainer.encoder = self.encoder
@@ -197,9 +195,12 @@ class Runner:
         """Choosing among the data's classes."""
         return self.share(self.logits(adapter, data, **options).argmax(1) == data.labels, data)
 
-    def base_new_all(self, adapter: Adapter | None, test: LabelledImages, base: Sequence[str]) -> list[np.ndarray]:
+    def base_new_all(
+        self, adapter: Adapter | None, test: LabelledImages, base: Sequence[str], **options: Any
+    ) -> list[np.ndarray]:
         """Mean accuracy by class: choosing among the base classes, among the others, and among all."""
-        logits, is_base = self.logits(adapter, test), torch.tensor([name in base for name in test.classes])
+        logits = self.logits(adapter, test, **options)
+        is_base = torch.tensor([name in base for name in test.classes])
 
         def by_class(among: Tensor) -> np.ndarray:
             right = logits.masked_fill(~among, -torch.inf).argmax(1) == test.labels

@@ -3,7 +3,7 @@
 A cell is `mean ± margin (spread)` in percent: a 95% interval over the test images, and the seeds' standard deviation.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -91,3 +91,15 @@ def print_gains(columns: Sequence[str], runs: Runs, pairs: Sequence[tuple[str, s
     table = Table(title, *columns)
     for row, baseline in pairs:
         table.gain(f"{row}, over {baseline}", over_sets(runs, row), over_sets(runs, baseline))
+
+
+def print_with_gains(
+    first_column: str, columns: Sequence[str], rows: Mapping[str, Sequence[Any]], pairs: Iterable[tuple[str, str]]
+) -> None:
+    """Each row's figures by seed, and then the gain within each of the pairs that has both its rows."""
+    table = Table(first_column, *columns)
+    for name, of_seeds in rows.items():
+        table.row(name, of_seeds)
+    for row, baseline in pairs:
+        if row in rows and baseline in rows:
+            table.gain(f"{row}, over {baseline}", rows[row], rows[baseline])

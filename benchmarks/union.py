@@ -4,11 +4,11 @@ A group's accuracy chooses among its own classes, and "all" among every class.
 """
 
 from runner import DEFAULTS, Runner, flags, halves, load
-from tables import Table
+from tables import print_with_gains
 
 from peft_empl import compose
 
-parser = flags(__doc__, seeds=(0, 1, 2), methods=["algebra", "algebra, regularised", DEFAULTS])
+parser = flags(__doc__, seeds=(0, 1, 2), methods=[DEFAULTS, f"{DEFAULTS}, regularised"])
 parser.add_argument("--by", help="a column that groups the classes (default: the two halves)")
 parser.add_argument("--replay", action="store_true", help="add the compositions that replay the statistics")
 args = parser.parse_args()
@@ -50,9 +50,11 @@ def scores(adapter):
     ]
 
 
-table = Table("recipe and adapter", *groups, "all")
-table.row("zero-shot", [scores(None)])
+rows, pairs = {"zero-shot": [scores(None)] * len(args.seeds)}, []
 for method in args.methods:
-    runs = [adapters(method, seed) for seed in runner.seeds_of(method)]
-    for name in runs[0]:
-        table.row(f"{method}: {name}", [scores(run[name]) for run in runs])
+    runs = [adapters(method, seed) for seed in args.seeds]
+    rows |= {f"{method}: {name}": [scores(run[name]) for run in runs] for name in runs[0]}
+    composite = f"{method}: linear composite"
+    pairs += [(composite, f"{method}: part: {name}") for name in groups]
+    pairs += [(f"{method}: joint training", "zero-shot"), (f"{method}, regularised: linear composite", composite)]
+print_with_gains("recipe and adapter", [*groups, "all"], rows, pairs)

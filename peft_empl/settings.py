@@ -113,10 +113,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "empl-paper": {
         "num_unseen": 4,
-        "empl_weight": 2.5,  # the paper sums the energy of 25 steps at 0.1; we average
+        "empl_weight": 0.1,
         "energy_temperature": 1.0,
         "chain_steps": 25,
-        "chain_step_size": 2.0,
+        "chain_step_size": 0.05,  # the paper's 2 over the length of SigLIP's state; at 2, nothing is learned
         "chain_noise": 1e-3,
         "chain_moves": "unseen",
         "second_order": True,
@@ -131,6 +131,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vocab_energy": 0.9,
         "context_dropout": 0.3,
         "regularizer": "class_agnostic",
+        "regularizer_weight": 0.1,
     },
 }
 

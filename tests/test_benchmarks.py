@@ -22,11 +22,12 @@ PROTOCOLS = {
     "continual": ["--tasks", "3"],
     "columns": ["--shots", "2"],
     "many_images": ["--shots", "3"],
-    "ablations": ["--plot", "weights.png"],
+    "ablations": ["--learning_rate", "0.1", "--plot", "weights.png"],
 }
 ON_THE_SUITE = {
     "few_shot": ["--shots", "1", "4", "--plot", "shots.png"],
-    "base_to_new": ["--methods", "ProDA with EMPL", "--changes", '{"learning_rate": 0.1}'],
+    "base_to_new": ["--methods", "ProDA", "ProDA with EMPL"],
+    "tower": ["--shots", "4", "--new_names"],
     "prompts": ["--shots", "2", "--changes", '{"frozen_pull": 2}'],
     "algebra": ["--parts", "2", "3", "--replay"],
     "descriptions": ["--shots", "1"],
@@ -100,7 +101,7 @@ def test_a_benchmark_on_the_suite_prints_its_tables(run, tmp_path, script):
 
 def test_the_multi_label_protocol_prints_its_table(run, tmp_path):
     data = write_data(tmp_path / "data", multi_label=True)
-    assert_is_a_table_of_percentages(run("multi_label", data, "--prompts", "1", "128"))
+    assert_is_a_table_of_percentages(run("multi_label", data))
 
 
 def test_the_tags_benchmark_prints_its_tables(run, tmp_path):

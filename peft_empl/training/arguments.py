@@ -23,7 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 0.01,
         "lr_scheduler_type": "constant",
         "per_device_train_batch_size": 512,
-        "num_train_epochs": 20,
+        "max_steps": 200,
         "max_grad_norm": 0.0,
     },
 }
@@ -92,7 +92,8 @@ class EMPLTrainingArguments(TrainingArguments):
             changes: Arguments that differ from it.
         """
         preset(name)  # refuses an unknown name
-        return cls(output_dir, **{**PRESETS.get(name, {}), **changes})
+        by_epochs = {"max_steps": -1} if "num_train_epochs" in changes else {}
+        return cls(output_dir, **{**PRESETS.get(name, {}), **by_epochs, **changes})
 
 
 def arguments_on(device: Device, make: Callable[..., EMPLTrainingArguments]) -> EMPLTrainingArguments:

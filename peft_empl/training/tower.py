@@ -33,9 +33,9 @@ from .steps import encode_shared_out
 
 MIN_SHOTS = 4
 BLOCKS, RANK = 4, 8
-EPOCHS, MAX_STEPS, BATCH_SIZE, LEARNING_RATE = 7, 1000, 12, 2e-3
+EPOCHS, MAX_STEPS, BATCH_SIZE, LEARNING_RATE = 6, 1000, 12, 1e-3
 #: A step sees this share of an image's tokens, which is both its augmentation and most of its saving.
-TOKEN_SHARE = 1 / 3
+TOKEN_SHARE = 0.5
 LOGIT_SCALE, ANCHOR_WEIGHT = 20.0, 2.0
 #: One image in so many is set aside.
 FOLDS = 6
@@ -75,14 +75,17 @@ def tune_tower(model: AdaptedModel, encoder: ImageEncoder, views: Sequence[Label
     tower = TunedTower.of(factors, every.ids[tuned_on].sort().values)
 
     base, judge = model.backbone.model, model.holding(replace(model.snapshot(), tower=tower))
-    before = _loss_aside(judge, frozen, texts)
+    before = _errors_aside(judge, frozen, texts)
     stock_weights = {f"{name}.weight": base.get_submodule(name).weight.clone() for name in factors}
     tower.merge_into(base)
     tuned = [encode_shared_out(rows, encoder, PartialState().is_main_process) for rows in views]
-    after = _loss_aside(judge, tuned, texts)
+    after = _errors_aside(judge, tuned, texts)
     aside = counted(len(every.ids.unique()) - len(tuned_on), "image")
-    found = f"On {aside} set aside, tuning took the loss from {before:.3g} to {after:.3g}"
-    if after < before:
+    found = (
+        f"On {aside} set aside, tuning took the wrong answers from {before[0]:.0f} to {after[0]:.0f} "
+        f"and the squared error from {before[1]:.3f} to {after[1]:.3f}"
+    )
+    if (after < before).any():
         model.store(replace(model.adapter, tower=tower))
         return f"{found}, so the tuned image tower is kept."
     base.load_state_dict(stock_weights, strict=False)
@@ -197,14 +200,19 @@ def _some_tokens(tokens: Tensor) -> Tensor:
     return tokens.take_along_dim(drawn[..., None].to(tokens.device), 1)
 
 
-def _loss_aside(model: AdaptedModel, views: Sequence[FeatureSet], texts: Texts) -> float:
-    """Of the usual head, on the images that the adapter's tower was not tuned on."""
-    view, losses = model.adapter.settings.view, []
+def _errors_aside(model: AdaptedModel, views: Sequence[FeatureSet], texts: Texts) -> Tensor:
+    """The usual head's wrong answers and its Brier score, on the images that the adapter's tower was not tuned on.
+
+    Among so few, the cross-entropy would hang on one or two confident mistakes.
+    """
+    view, errors = model.adapter.settings.view, torch.zeros(2)
     for data in views:
         trial = model.holding(replace(model.adapter, multi_label=data.multi_label))
         add_images(trial, view, trial.class_names(data.classes, texts), data)
         left_out = left_out_scores(trial, view, data)
-        if (judged := left_out.judged).any():
-            logits = left_out.logits[judged]
-            losses.append(scores_of(trial, left_out.data.select(judged), logits, logits >= 0, view).loss())
-    return reduce(torch.tensor(sum(losses), device=PartialState().device)).item()  # so that all processes decide alike
+        judged, logits = left_out.data.select(left_out.judged), left_out.logits[left_out.judged]
+        if len(judged):
+            truth = torch.zeros_like(logits).index_put(judged.pairs, torch.ones(()))
+            errors[0] += (~scores_of(trial, judged, logits, logits >= 0, view).right()).sum()
+            errors[1] += (trial.head_for(data.classes).probabilities(logits) - truth).square().sum(1).mean()
+    return reduce(errors.to(PartialState().device))  # so that all processes decide alike

@@ -53,8 +53,8 @@ import os, sys, torch
 from peft_empl import fit
 from peft_empl.training import tower
 
-losses, loss_aside = [0, 1], tower._loss_aside
-tower._loss_aside = lambda *inputs: 0 * loss_aside(*inputs) + losses.pop()  # so that the tower is kept
+losses, errors_aside = [0, 1], tower._errors_aside
+tower._errors_aside = lambda *inputs: 0 * errors_aside(*inputs) + losses.pop()  # so that the tower is kept
 data, model, folder = sys.argv[1:]
 classifier = fit(data, model=model, output_dir=folder, max_steps=1, tune_images=True)
 torch.save(classifier.predict_proba(data + "/cat/0.png"), folder + os.environ["RANK"])

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import torch.nn.functional as F
 from datasets import Dataset, Image
 from peft import AutoPeftModel, PeftModel
 from PIL.Image import fromarray
@@ -26,14 +25,14 @@ COUNT = 12
 TOWER_FILES = ["tower/adapter_config.json", "tower/adapter_model.safetensors"]
 
 
-def faint(name, seed):
+def faint(name, seed, tint=0.1):
     noise = np.random.RandomState([seed, *COLORS[name]]).normal(128, 50, (16, 16, 3))
-    return fromarray((noise + 0.1 * (np.array(COLORS[name]) - 128)).clip(0, 255).astype("uint8"))
+    return fromarray((noise + tint * (np.array(COLORS[name]) - 128)).clip(0, 255).astype("uint8"))
 
 
-def rows(classes=CLASSES, count=COUNT, start=0, labels=lambda name, seed: {"label": name}):
+def rows(classes=CLASSES, count=COUNT, start=0, labels=lambda name, seed: {"label": name}, tint=lambda seed: 0.1):
     seeds = range(start, start + count)
-    found = [{"image": faint(name, seed), **labels(name, seed)} for name in classes for seed in seeds]
+    found = [{"image": faint(name, seed, tint(seed)), **labels(name, seed)} for name in classes for seed in seeds]
     return Dataset.from_list(found).cast_column("image", Image())
 
 
@@ -41,14 +40,14 @@ QUERIES = [faint(name, 99) for name in CLASSES]
 
 
 def judged(patch, before, after):
-    losses = iter([before, after])
-    patch.setattr(tower, "_loss_aside", lambda *_: next(losses))
+    losses = iter(torch.tensor([before, after]))
+    patch.setattr(tower, "_errors_aside", lambda *_: next(losses))
 
 
 def tune(base, data=None, **options):
     """The tower is kept, whether or not it helps a random model."""
     with pytest.MonkeyPatch.context() as patch:
-        judged(patch, 1, 0)
+        judged(patch, [1, 0.1], [0, 0.2])
         return fit(rows() if data is None else data, model=base.folder, tune_images=True, max_steps=1, **options)
 
 
@@ -76,21 +75,21 @@ def test_peft_reads_the_tower_that_the_classifier_runs(base, tmp_path):
 
 
 def test_tuning_helps_on_new_images_and_says_so(clip, monkeypatch, capsys):
-    monkeypatch.setattr(tower, "EPOCHS", 20)
-    test = rows(count=60, start=100)
+    """Each class has a colour or its opposite, which no linear head tells apart."""
+    monkeypatch.setattr(tower, "EPOCHS", 30)
+    train, test = (rows(count=60, start=start, tint=lambda seed: 0.3 * (-1) ** seed) for start in (0, 100))
 
-    def loss(**options):
-        classifier = fit(rows(count=60), model=clip.folder, max_steps=0, **options)
-        probabilities = classifier.predict_proba(list(test["image"]), CLASSES)
-        return F.nll_loss(probabilities.log(), torch.arange(3).repeat_interleave(60))
+    def accuracy(**options):
+        answers = fit(train, model=clip.folder, max_steps=0, **options).predict(list(test["image"]))
+        return np.mean(np.array(answers) == np.array(test["label"]))
 
-    assert loss(tune_images=True) < 0.9 * loss()
-    assert re.search(r"On 30 images set aside.* the tuned image tower is kept", capsys.readouterr().err)
+    assert accuracy(tune_images=True) > accuracy() + 0.05
+    assert re.search(r"images set aside.* the tuned image tower is kept", capsys.readouterr().err)
 
 
 def test_a_tower_that_does_not_help_leaves_no_trace(clip, tuned, tmp_path, monkeypatch, capsys):
     shutil.copytree(tuned, tmp_path, dirs_exist_ok=True)
-    judged(monkeypatch, 1, 2)
+    judged(monkeypatch, [1, 0.1], [1, 0.2])
     live = fit(rows(), model=clip.folder, tune_images=True, max_steps=0, output_dir=tmp_path)
     assert "the frozen image tower is kept" in capsys.readouterr().err
     assert not (tmp_path / "tower").exists()
@@ -202,13 +201,13 @@ def test_a_missing_or_changed_tower_is_refused(tuned, tmp_path):
     ids=["tags", "columns"],
 )
 def test_tags_and_columns_are_tuned_and_judged(clip, labels, options, monkeypatch, tmp_path):
-    losses, loss_aside = [], tower._loss_aside
+    losses, errors_aside = [], tower._errors_aside
 
     def falling(*inputs):
-        losses.append(loss_aside(*inputs))
-        return -len(losses)
+        losses.append(errors_aside(*inputs)[1])
+        return torch.full((2,), -len(losses))
 
-    monkeypatch.setattr(tower, "_loss_aside", falling)
+    monkeypatch.setattr(tower, "_errors_aside", falling)
     live = fit(rows(labels=labels), model=clip.folder, tune_images=True, max_steps=1, output_dir=tmp_path, **options)
     assert min(losses) > 0
     assert losses[0] != losses[1]
