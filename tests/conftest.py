@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 
@@ -13,13 +14,20 @@ from peft_empl.cli import main
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
-    torch.set_num_threads(1)  # faster for tiny models; the tests of real weights raise it again
+    torch.set_num_threads(1)  # each worker has a core
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PEFT_EMPL_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
         patch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path_factory.mktemp("downloads"))
         patch.setattr(datasets.config, "EXTRACTED_DATASETS_PATH", tmp_path_factory.mktemp("extracted"))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Every Trainer collects garbage, which takes half a second if it must walk all that the libraries have built."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

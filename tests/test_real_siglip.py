@@ -1,7 +1,5 @@
 """The default model's real weights, on real images. They are downloaded if need be."""
 
-import os
-
 import pytest
 import torch
 from peft import get_peft_model
@@ -16,13 +14,6 @@ from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.sources import digit_splits
 
 NAMES = ["digit zero", "digit three", "digit seven"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _all_cores():
-    torch.set_num_threads(os.cpu_count())
-    yield
-    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="module")

@@ -316,8 +316,9 @@ def _parse_config(content: bytes) -> EMPLConfig:
 
 def _of_files(read: Callable[[str], bytes]) -> Adapter:
     config = _parse_config(read(CONFIG_FILE))
-    tensors = checked_tensors(records_of(config), safetensors.torch.load(read(WEIGHTS_FILE)))
-    tower = TunedTower.read(read(TOWER_WEIGHTS), config.tower_key) if config.tower_key else None
+    records = records_of(config)
+    tensors = checked_tensors(records, safetensors.torch.load(read(WEIGHTS_FILE)))
+    tower = TunedTower.read(read(TOWER_WEIGHTS), records.tower_key) if records.tower_key else None
     return Adapter.read(config, tensors, tower)
 
 

@@ -49,6 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except KeyboardInterrupt:
             return 130
+        finally:
+            # Left to the interpreter's exit, the group's threads can abort a process, and the launcher then kills all.
+            if "RANK" in os.environ and (distributed := import_module("torch.distributed")).is_initialized():
+                distributed.destroy_process_group()
 
 
 def _print_any_name() -> None:

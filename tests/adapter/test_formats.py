@@ -19,7 +19,13 @@ def folder(request):
 
 
 @pytest.mark.parametrize(
-    "name", [*(f"format-{version}" for version in range(1, FORMAT_VERSION + 1)), "format-2/product", "format-3/tags"]
+    "name",
+    [
+        *(f"format-{version}" for version in range(1, FORMAT_VERSION + 1)),
+        "format-2/product",
+        "format-3/tags",
+        "format-4/tuned",
+    ],
 )
 def test_a_saved_adapter_keeps_its_classes_and_scores(clip, name):
     expected = json.loads((FIXTURES / name / "expected.json").read_text())

@@ -116,7 +116,7 @@ class Records(AdapterRecord):
     format_version: Annotated[int, within(FORMAT_VERSION, FORMAT_VERSION)] = FORMAT_VERSION
     parts: Annotated[tuple[PartRecord, ...], Field(min_length=1)]
     #: The key of the tuned image tower in `tower/`.
-    tower_key: str | None = None
+    tower_key: Annotated[str, Field(pattern="^[0-9a-f]{32}$")] | None = None
 
     def __post_init__(self) -> None:
         check_size(len(self.parts), sum(len(part.classes) for part in self.parts))
