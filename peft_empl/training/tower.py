@@ -32,7 +32,9 @@ from ..numerics import first_occurrences, unit
 from .steps import encode_shared_out
 
 MIN_SHOTS = 4
-BLOCKS, RANK = 4, 8
+#: On a CPU. A GPU tunes every block, which gains more and costs twice the time.
+BLOCKS = 4
+RANK = 8
 EPOCHS, MAX_STEPS, BATCH_SIZE, LEARNING_RATE = 6, 1000, 12, 1e-3
 #: A step sees this share of an image's tokens, which is both its augmentation and most of its saving.
 TOKEN_SHARE = 0.5
@@ -141,7 +143,7 @@ def _train_lora(
     tower = backbone.tower(()).converted(dtype)
     tower.vision.config._attn_implementation = "eager"  # on so few tokens, its backward pass is the faster
     blocks = tower.vision.encoder.layers
-    first = max(len(blocks) - BLOCKS, 0)
+    first = max(len(blocks) - BLOCKS, 0) if backbone.device.type == "cpu" else 0
     numbers = "|".join(map(str, range(first, len(blocks))))
     inject_adapter_in_model(LoraConfig(r=RANK, lora_alpha=RANK, target_modules=rf".*\.({numbers})\.{LAYERS}"), tower)
     loras = {name: layer for name, layer in tower.vision.named_modules() if isinstance(layer, LoraLayer)}
