@@ -184,8 +184,8 @@ class EMPLTrainer(Trainer):
             check_distinct(described, [False] * len(names))
         if are_numbers(described) or all(name.is_bare_code for name in described):
             warn(
-                f"Labels such as {rows.classes[0]!r} mean nothing to the model. Say in words what each class shows, "
-                "with `--descriptions`, to gain from what it knows."
+                f"Labels such as {rows.classes[0]!r} may mean nothing to the model. Say in words what each class "
+                "shows, with `--descriptions`, to gain from what it knows."
             )
         if rows.multi_label and self.args.label_smoothing_factor:
             warn("`label_smoothing_factor` is ignored: tags train by a ranking loss.")
