@@ -99,6 +99,14 @@ def test_a_benchmark_on_the_suite_prints_its_tables(run, tmp_path, script):
         assert_is_a_table_of_percentages(table.splitlines())
 
 
+def test_base_to_new_compares_a_changed_setting(run, tmp_path):
+    write_data(tmp_path / "data")
+    lines = run("base_to_new", tmp_path, "--sets", "data", "--changes", '{"learning_rate": 0.1}')
+    for table in "\n".join(lines).split("\n\n"):
+        assert_is_a_table_of_percentages(table.splitlines())
+    assert lines[-1].startswith('| `{"learning_rate": 0.1}`, over deep context')
+
+
 def test_the_multi_label_protocol_prints_its_table(run, tmp_path):
     data = write_data(tmp_path / "data", multi_label=True)
     assert_is_a_table_of_percentages(run("multi_label", data))

@@ -62,7 +62,7 @@ class Stream:
         return Features(renamed).arrow_schema
 
     def _batches(self, source: IterableDataset) -> Iterator[dict[str, list[Any]]]:
-        """Not `source.iter`, which in datasets 4.6 fails on a shard whose samples list their files in other orders."""
+        """Not `source.iter`, which in datasets 4.6 fails on WebDataset shards with a mismatch of schemas."""
         rows = iter(source)
         while batch := list(islice(rows, ROWS_A_CHUNK)):
             yield {column: [row.get(column) for row in batch] for column in self.features}

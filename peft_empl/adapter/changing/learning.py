@@ -90,9 +90,11 @@ def add_images(model: AdaptedModel, view: str, names: Sequence[ClassName], data:
 
 def fit_label_threshold(model: AdaptedModel, data: FeatureSet) -> None:
     """For tags by the prompt alone: the logit with the best F1 on the training images."""
+    if not data.multi_label:
+        return
     rows = some_rows(len(data), THRESHOLD_IMAGES)
     sample = data.select(rows[model.adapter.groups_of(data)[rows] != NEVER_HELD_OUT])
-    if data.multi_label and sample.labels.any():
+    if sample.labels.any():
         logits = model.logits(sample.features, data.classes, prompt_only=True)
         model.store(replace(model.adapter, label_threshold=best_threshold(logits, sample.labels)))
 
