@@ -45,7 +45,7 @@ class Stream:
         for shard in range(index, shards, count) if shards >= count else range(shards):
             source = self.rows.shard(shards, shard) if shards > 1 else self.rows
             try:
-                for number, rows in enumerate(self._batches(source)):
+                for number, rows in enumerate(source.iter(ROWS_A_CHUNK)):
                     if shards >= count or (shard + number) % count == index:
                         yield (shard, number), *self._with_images(rows)
             except DAMAGE as error:
@@ -60,12 +60,6 @@ class Stream:
                 name = f"given_{name}"
             renamed[name] = feature
         return Features(renamed).arrow_schema
-
-    def _batches(self, source: IterableDataset) -> Iterator[dict[str, list[Any]]]:
-        """Not `source.iter`, which in datasets 4.6 fails on WebDataset shards with a mismatch of schemas."""
-        rows = iter(source)
-        while batch := list(islice(rows, ROWS_A_CHUNK)):
-            yield {column: [row.get(column) for row in batch] for column in self.features}
 
     def _with_images(self, columns: dict[str, list[Any]]) -> tuple[pa.Table, list[ImageSource]]:
         cells = [str(cell) if isinstance(cell, int | float) else cell for cell in columns[self.column]]
