@@ -4,17 +4,16 @@ Each change after the first is given as its gain over that.
 """
 
 from matplotlib.figure import Figure
-from runner import METHODS, Runner, flags, halves, load
+from runner import Runner, flags, halves, load
 from tables import Table, value
 
 from peft_empl import compose
 
-NO_REGULARISER = METHODS["algebra"][1]
 CHANGES = {
     "the paper's recipe": {},
-    "no regulariser": NO_REGULARISER,
+    "no regulariser": {"regularizer": None},
     "no projector": {"vocab_energy": None},
-    "neither": {"vocab_energy": None, **NO_REGULARISER},
+    "neither": {"vocab_energy": None, "regularizer": None},
     "spectral energy 0.5": {"vocab_energy": 0.5},
     "spectral energy 0.99": {"vocab_energy": 0.99},
     "2 tokens": {"num_virtual_tokens": 2},

@@ -50,7 +50,7 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "EMPLConfig()": ("empl", {}),
     "ProDA": ("proda", {}),
     "ProDA with EMPL": ("proda", PRESETS["empl-paper"]),
-    "algebra": ("algebra-paper", {"regularizer": None, "regularizer_weight": EMPLConfig.regularizer_weight}),
+    "algebra": ("algebra-paper", {"regularizer": None}),
     "algebra, regularised": ("algebra-paper", {}),
 }
 DEFAULTS = "deep context"

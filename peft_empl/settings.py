@@ -149,7 +149,8 @@ def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
 
 
 def warn_of_idle(settings: Settings, before: Settings | None = None) -> None:
-    """Of each setting that differs from its default, or from what it was `before`, and can have no effect."""
+    """Of each setting that differs from its preset's, or from what it was `before`, and can have no effect."""
+    before = before or _nearest_preset(settings)
     has_energy = settings.empl_weight and settings.num_unseen
     of_sampling = ("energy_temperature", "chain_step_size", "chain_noise")
     of_energy = ("chain_steps", "chain_images", "chain_moves", "second_order")
@@ -164,8 +165,14 @@ def warn_of_idle(settings: Settings, before: Settings | None = None) -> None:
     ]
     for names, is_used, needed in rules:
         for name in names:
-            if not is_used and getattr(settings, name) != getattr(before or Settings(), name):
+            if not is_used and getattr(settings, name) != getattr(before, name):
                 warn(f"`{name}` has no effect on training without {needed}.")
+
+
+def _nearest_preset(settings: Settings) -> Settings:
+    """A config does not record which it came from."""
+    presets = (Settings(**values) for values in PRESETS.values())
+    return max(presets, key=lambda one: sum(getattr(one, name) == getattr(settings, name) for name in SETTING_NAMES))
 
 
 def checked_settings(values: Mapping[str, Any]) -> Settings:

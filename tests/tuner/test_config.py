@@ -83,17 +83,25 @@ def test_a_weight_for_the_energy_brings_its_unseen_names(clip):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"empl_weight": 5, "num_unseen": 0}, {"chain_steps": 9}, {"regularizer_weight": 3}, {"unseen_words": ["eel"]}],
+    [{"empl_weight": 5, "num_unseen": 0}, {"chain_steps": 25}, {"regularizer_weight": 0.1}, {"unseen_words": ["eel"]}],
 )
 def test_a_setting_that_can_have_no_effect_is_named(clip, changes):
     with pytest.warns(UserWarning, match=f"`{next(iter(changes))}` has no effect"):
         get_peft_model(clip.model(), EMPLConfig.from_preset("deep", **changes))
 
 
-@pytest.mark.parametrize("name", PRESETS)
-def test_no_preset_has_such_a_setting(clip, name):
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, {}) for name in PRESETS),
+        ("algebra-paper", {"regularizer": None}),
+        ("empl-paper", {"empl_weight": 0}),
+        ("proda", {"num_prompts": 1}),
+    ],
+)
+def test_a_presets_own_values_are_never_named(clip, name, changes):
     with warnings.catch_warnings(action="error", category=UserWarning):
-        get_peft_model(clip.model(), EMPLConfig.from_preset(name))
+        get_peft_model(clip.model(), EMPLConfig.from_preset(name, **changes))
 
 
 def test_every_flag_of_train_has_help(cli, monkeypatch):
