@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from pair_metrics import pair_metrics
 from runner import DEFAULTS, Runner, flags, load
-from tables import print_with_gains
+from tables import print_composites
 
 from peft_empl import compose
 
@@ -56,11 +56,9 @@ def scores(adapter):
     return [*(runner.accuracy(adapter, test[view]) for view in VIEWS), both, *of_pairs]
 
 
-rows, pairs = {"zero-shot": [scores(None)] * len(args.seeds)}, []
-for method in args.methods:
-    runs = [adapters(method, seed) for seed in args.seeds]
-    rows |= {f"{method}: {name}": [scores(run[name]) for run in runs] for name in runs[0]}
-    composite = f"{method}: linear composite"
-    pairs += [(composite, f"{method}: part: {view}") for view in VIEWS]
-    pairs += [(f"{method}: joint training", "zero-shot"), (f"{method}, regularised: linear composite", composite)]
-print_with_gains("recipe and adapter", [*VIEWS, "both", "best seen", "best unseen", "best HM", "AUC"], rows, pairs)
+def figures(method, seed):
+    return {name: scores(adapter) for name, adapter in adapters(method, seed).items()}
+
+
+runs = {method: [figures(method, seed) for seed in args.seeds] for method in args.methods}
+print_composites([*VIEWS, "both", "best seen", "best unseen", "best HM", "AUC"], scores(None), runs)

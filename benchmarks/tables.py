@@ -103,3 +103,16 @@ def print_with_gains(
     for row, baseline in pairs:
         if row in rows and baseline in rows:
             table.gain(f"{row}, over {baseline}", rows[row], rows[baseline])
+
+
+def print_composites(
+    columns: Sequence[str], zero_shot: Sequence[Any], runs: Mapping[str, Sequence[Mapping[str, Any]]]
+) -> None:
+    """`runs` has each method's figures, by seed and by adapter. The gains are those that Prompt Algebra claims."""
+    rows, pairs = {"zero-shot": [zero_shot] * max(map(len, runs.values()))}, []
+    for method, of_seeds in runs.items():
+        rows |= {f"{method}: {name}": [run[name] for run in of_seeds] for name in of_seeds[0]}
+        composite = f"{method}: linear composite"
+        pairs += [(composite, row) for row in rows if row.startswith(f"{method}: part")]
+        pairs += [(f"{method}: joint training", "zero-shot"), (f"{method}, regularised: linear composite", composite)]
+    print_with_gains("recipe and adapter", columns, rows, pairs)

@@ -4,7 +4,7 @@ A group's accuracy chooses among its own classes, and "all" among every class.
 """
 
 from runner import DEFAULTS, Runner, flags, halves, load
-from tables import print_with_gains
+from tables import print_composites
 
 from peft_empl import compose
 
@@ -50,11 +50,9 @@ def scores(adapter):
     ]
 
 
-rows, pairs = {"zero-shot": [scores(None)] * len(args.seeds)}, []
-for method in args.methods:
-    runs = [adapters(method, seed) for seed in args.seeds]
-    rows |= {f"{method}: {name}": [scores(run[name]) for run in runs] for name in runs[0]}
-    composite = f"{method}: linear composite"
-    pairs += [(composite, f"{method}: part: {name}") for name in groups]
-    pairs += [(f"{method}: joint training", "zero-shot"), (f"{method}, regularised: linear composite", composite)]
-print_with_gains("recipe and adapter", [*groups, "all"], rows, pairs)
+def figures(method, seed):
+    return {name: scores(adapter) for name, adapter in adapters(method, seed).items()}
+
+
+runs = {method: [figures(method, seed) for seed in args.seeds] for method in args.methods}
+print_composites([*groups, "all"], scores(None), runs)
