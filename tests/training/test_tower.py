@@ -1,6 +1,7 @@
 """`tune_images`. These classes differ by a faint tint under noise, so that a tiny tower has something to learn."""
 
 import json
+import math
 import pickle
 import re
 import shutil
@@ -85,6 +86,23 @@ def test_tuning_helps_on_new_images_and_says_so(clip, monkeypatch, capsys):
 
     assert accuracy(tune_images=True) > accuracy() + 0.05
     assert re.search(r"images set aside.* the tuned image tower is kept", capsys.readouterr().err)
+
+
+def test_the_loss_of_a_hand_worked_case():
+    """Centred, the first class lies along (1, −1) and the second opposite, by their images and by their names."""
+    loss = tower._Loss(torch.eye(2), [torch.eye(2, 3)], [torch.eye(2)])
+    margin = 2 * 20 * (0.6 - 0.8) / math.sqrt(2)
+    expected = math.log(1 + math.exp(-margin)) + 2 * (1 - 0.6)
+    assert loss(torch.tensor([0]), torch.tensor([[3.0, 4.0]])).item() == pytest.approx(expected)
+
+
+def test_a_cpu_tunes_only_the_last_blocks(clip, tuned, monkeypatch, tmp_path):
+    def blocks(folder):
+        return set(re.findall(r"layers\.(\d+)", " ".join(safetensors.torch.load_file(folder / TOWER_FILES[1]))))
+
+    monkeypatch.setattr(tower, "BLOCKS", 1)
+    tune(clip, output_dir=tmp_path)
+    assert (blocks(tmp_path), blocks(tuned)) == ({"1"}, {"0", "1"})
 
 
 def test_a_tower_that_does_not_help_leaves_no_trace(clip, tuned, tmp_path, monkeypatch, capsys):
