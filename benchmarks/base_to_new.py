@@ -13,8 +13,10 @@ COLUMNS = ["base", "new", "HM", "all"]
 
 parser = flags(__doc__, seeds=(0, 1, 2), methods=[DEFAULTS], suite=True)
 parser.add_argument("--changes", nargs="+", default=[], help="JSON objects, each a change to the last method")
+parser.add_argument("--samples", type=int, default=8, help="for the rows of sampled prediction; 0 leaves them out")
 args = parser.parse_args()
 runner = Runner(args)
+sampled = [method for method in args.methods if method in BASE_LEARNERS and args.samples]
 
 
 def halves(prompt, test, base, samples=0):
@@ -28,8 +30,8 @@ def scores(train, test, seed):
     for method in ["zero-shot", *args.methods]:
         prompt = runner.train_method(method, rows, seed)
         found[method] = halves(prompt, test, base)
-        if method in BASE_LEARNERS and not args.changes:
-            found[f"{method}, sampled"] = halves(prompt, test, base, samples=8)
+        if method in sampled:
+            found[f"{method}, sampled"] = halves(prompt, test, base, samples=args.samples)
     for text in args.changes:
         found[f"`{text}`"] = halves(runner.train_method(args.methods[-1], rows, seed, **json.loads(text)), test, base)
     return found
@@ -39,7 +41,7 @@ runs = {name: [scores(*rows, seed) for seed in args.seeds] for name, rows in run
 print_by_set("prompt", COLUMNS, runs)
 pairs = [(method, "zero-shot") for method in args.methods]
 pairs += [(f"`{text}`", args.methods[-1]) for text in args.changes]
-for method, learner in BASE_LEARNERS.items() if not args.changes else ():
-    if {method, learner} <= {*args.methods}:
-        pairs += [(method, learner), (f"{method}, sampled", learner)]
+for method in args.methods:
+    if (learner := BASE_LEARNERS.get(method)) in args.methods:
+        pairs += [(method, learner)] + [(f"{method}, sampled", learner)] * (method in sampled)
 print_gains(COLUMNS, runs, pairs)
