@@ -17,7 +17,7 @@ from torch import Tensor
 from ..messages import some, warn
 from .columns import FLAGS, LABEL_COLUMNS, ReadOptions, holds_flags, label_columns_of, plain, review_column_of
 from .documents import labels_in
-from .words import NOT_LABELLED, answers_as_labels, holds_answers, text_of, tidy, unescaped
+from .words import NOT_LABELLED, answers_as_labels, holds_answered_files, holds_answers, text_of, tidy, unescaped
 
 LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 
@@ -61,7 +61,7 @@ def read_labels(rows: Dataset, image_column: str, options: ReadOptions) -> Label
         return _from_flags(columns, [tidy(name) for name in columns], [list(row) for row in flags], options.as_tags)
 
     cells = list(rows[column])
-    if _is_answer(rows, column) and not (is_list or declared):
+    if _is_answer(rows, column) and not declared and (column == "labels" or not is_list):
         cells = answers_as_labels(rows, column)
         is_list = column == "labels"
     lists = cells if is_list else [[cell] for cell in cells]
@@ -78,7 +78,8 @@ def read_labels(rows: Dataset, image_column: str, options: ReadOptions) -> Label
         return _from_flags(columns, [str(place) for place in range(len(filled[0]))], named, options.as_tags)
 
     spelling = _one_spelling([name for names in filled for name in names])
-    if not (are_tags or _is_answer(rows, column)) and options.label_separator is None:
+    are_whole = _is_answer(rows, column) and holds_answered_files(rows)
+    if not (are_tags or are_whole) and options.label_separator is None:
         _check_for_tags(set(spelling), rows, column, image_column, options.as_tags)
     classes = sorted(set(spelling.values()), key=lambda name: (int(name) if name.isdecimal() else -1, name))
     named = [names and [spelling[name] for name in names] for names in named]
@@ -103,7 +104,7 @@ def _is_one_tag(rows: Dataset, column: str) -> bool:
 
 
 def _is_answer(rows: Dataset, column: str) -> bool:
-    """Whether `predict` wrote the column, and so with whole labels."""
+    """Whether `predict` wrote the column."""
     if column == "labels":
         return holds_answers(rows) and not review_column_of(rows)  # a review writes its tags as lists
     return holds_answers(rows) and (column == "label" or f"{column}_score" in rows.column_names)

@@ -20,7 +20,7 @@ from .layouts.reading import finder_for
 from .paths import Finder, Search
 from .splits import as_dataset, from_hub, load_splits, pick_split
 from .tables import TABLE_SUFFIXES, read_tables
-from .words import holds_answers
+from .words import holds_answered_files
 
 ROWS_A_CHUNK = 256
 BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
@@ -104,7 +104,7 @@ def _as_they_lie(path: Path, source: str, options: ReadOptions) -> dict[str, Dat
         return None if folder else load_dataset(BUILDERS[shards[0].suffix], data_files=names, streaming=True)
     if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
         sheets, is_export = read_tables(path)
-        return None if is_export or len(sheets) > 1 or any(map(holds_answers, sheets.values())) else sheets
+        return None if is_export or len(sheets) > 1 or any(map(holds_answered_files, sheets.values())) else sheets
     return None if path.exists() else from_hub(source, options, streaming=True)
 
 

@@ -98,7 +98,12 @@ def _split_tags(cell: str) -> list[str]:
 
 
 def holds_answers(rows: "Dataset") -> bool:
-    return {"image", "label", "score"} <= set(rows.column_names)
+    return {"label", "score"} <= set(rows.column_names)
+
+
+def holds_answered_files(rows: "Dataset") -> bool:
+    """As `predict` writes them for files. With `--dataset`, the images' column keeps the user's name for it."""
+    return holds_answers(rows) and "image" in rows.column_names
 
 
 def answers_as_labels(rows: "Dataset", column: str) -> list[str] | list[list[str] | None]:
@@ -107,8 +112,8 @@ def answers_as_labels(rows: "Dataset", column: str) -> list[str] | list[list[str
     # Only a real class can be a runner-up or a tag.
     classes = {cell for name in rows.column_names if re.fullmatch(r"label_\d+", name) for cell in rows[name]}
     if column == "labels":
-        tags = list(map(_split_tags, cells))
-        is_class = UNSURE in classes.union(*tags)
+        tags = list(rows[column] if hasattr(rows.features[column], "feature") else map(_split_tags, cells))
+        is_class = UNSURE in classes.union(*filter(None, tags))
         return [None if top == UNSURE and not is_class else row for top, row in zip(rows["label"], tags, strict=True)]
     meant = {answer: cell for answer, cell in ((UNSURE, NOT_LABELLED), (NONE_OF_THESE, "")) if answer not in classes}
     return [meant.get(cell, cell) for cell in cells]

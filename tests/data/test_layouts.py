@@ -11,6 +11,7 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+from datasets import Dataset
 
 from peft_empl.data.labelled import LabelledImages
 from peft_empl.data.splits import ReadOptions, load_splits
@@ -410,15 +411,27 @@ def test_sorted_folders_read_back():
     assert read(as_tags=True) == {"train": {"a": ["AC/DC"], "b": ["100% wool"], "e": []}}
 
 
-def test_answer_tables_read_back():
-    write("a.png b.png c.png e.png")
-    rows = ["d/a.png,cat,0.9,cat|owl", "d/b.png,owl,0.9,owl", "d/c.png,none of these,0.1,", "d/e.png,unsure,0.6,cat"]
-    write({"out/tags.csv": "\n".join(["image,label,score,labels", *rows])})
-    write({"out/one.csv": "\n".join(["image,label,score", *(row.rpartition(",")[0] for row in rows)])})
-    with pytest.warns(UserWarning, match="Left out 1 of 4"):
-        assert read("d/out/tags.csv") == {"train": TAGGED}
-    with pytest.warns(UserWarning, match="Left out 2 of 4"):
-        assert read("d/out/one.csv") == {"train": PETS}
+@pytest.mark.parametrize(("column", "folder"), [("image", "d/out"), ("path", "d")])
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_answer_tables_read_back(column, folder, suffix):
+    """Answers for files count their paths from where `predict` ran, and those for a dataset keep its column."""
+    write("a.png b.png c.png e.png out/.keep")
+    answers = {
+        column: [f"{'d/' * (column == 'image')}{name}.png" for name in "abce"],
+        "label": ["cat", "owl", "none of these", "unsure"],
+        "score": [0.9, 0.9, 0.1, 0.6],
+    }
+    tags = ["cat|owl", "owl", "", "cat"] if suffix == "csv" else [["cat", "owl"], ["owl"], [], ["cat"]]
+    for columns, left_out, expected in [(answers | {"labels": tags}, 1, TAGGED), (answers, 2, PETS)]:
+        getattr(Dataset.from_dict(columns), f"to_{suffix}")(file := f"{folder}/answers.{suffix}")
+        with pytest.warns(UserWarning, match=f"Left out {left_out} of 4"):
+            assert read(file) == {"train": expected}
+
+
+def test_a_column_of_scores_does_not_hide_joined_tags():
+    write({"a.png": "", "b.png": "", "t.csv": "path,label,score\na.png,cat|owl,1\nb.png,owl,1"})
+    with pytest.raises(ValueError, match="label_separator"):
+        read()
 
 
 @pytest.mark.parametrize("text", ["image,label\na.png,unsure", "image,label,score,label_2\na.png,unsure,0.9,unsure"])

@@ -16,7 +16,7 @@ from ..columns import ReadOptions, image_column_of, label_columns_of, plain
 from ..files import IMAGE_SUFFIXES, Folder, names_an_image, path_in, read_text
 from ..paths import Finder, Search, with_files
 from ..tables import TABLE_SUFFIXES, read_tables
-from ..words import NOT_LABELLED, SPLIT_NAMES, by_split, holds_answers, split_in, words_in
+from ..words import NOT_LABELLED, SPLIT_NAMES, by_split, holds_answered_files, split_in, words_in
 from .folders import only_stores
 from .reading import Reading, by_column, by_folder, divided, files_of, finder_for
 
@@ -74,7 +74,7 @@ def read_table(path: Path, options: ReadOptions, folder: Folder | None = None, s
         raise ValueError(f"{str(path)!r} lists images on the sheets {some(sheets)}; name them as splits or keep one.")
     first = next(iter(sheets.values()))
     # Answers about a split, such as `test_results.csv`, are not its labels.
-    title = "" if holds_answers(first) and not _must_be_read(path) else path.stem
+    title = "" if holds_answered_files(first) and not _must_be_read(path) else path.stem
     split = split_in(title) or split
     stated = by_split(sheets) if len(sheets) > 1 else by_column(first)
 
@@ -94,10 +94,10 @@ def read_table(path: Path, options: ReadOptions, folder: Folder | None = None, s
 
 def _from_where_it_was_written(rows: Dataset, column: str, table: Path) -> Dataset:
     """Paths count from the table's folder. Those in our own answers count from where `predict` ran."""
-    if not (holds_answers(rows) or table.parent.name.lower() in LABEL_FOLDERS):
+    if not (holds_answered_files(rows) or table.parent.name.lower() in LABEL_FOLDERS):
         return rows
     cells = list(rows[column])
-    for start in (table.parent, *([Path.cwd(), *table.parents] if holds_answers(rows) else [])):
+    for start in (table.parent, *([Path.cwd(), *table.parents] if holds_answered_files(rows) else [])):
         if any(isinstance(cell, str) and os.path.isfile(start / cell) for cell in cells):
             whole = [str(start / cell) if cell and os.path.isfile(start / cell) else cell for cell in cells]
             return rows.remove_columns(column).add_column(column, whole)
