@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from tiny import rows
+from tiny import picture, rows
 
-from peft_empl import fit
+from peft_empl import PromptClassifier, add, fit
 from peft_empl.heads.weights import ClassWeights
 from peft_empl.training import trial
 
@@ -41,3 +41,16 @@ def test_the_trial_sees_no_held_out_image_and_leaves_the_run_as_it_was(clip, mon
 
 def test_with_one_image_a_class_the_tuned_text_stays_near_the_names(clip):
     assert share_of(fit(rows(count=1), model=clip.folder, max_steps=1)) == 0.1
+
+
+def test_adding_the_same_images_keeps_the_share_and_the_scores(clip, monkeypatch):
+    monkeypatch.setattr(trial, "fit_softmax", lambda *_: ((1.0, 0.7), None))
+    trained = fit(rows(count=6), model=clip.folder, max_steps=2)
+    again = PromptClassifier.from_pretrained(add(trained, rows(count=6)))
+    assert share_of(again) == pytest.approx(0.7)
+    torch.testing.assert_close(again.predict_proba(picture("cat", 9)), trained.predict_proba(picture("cat", 9)))
+
+
+def test_more_images_lift_the_share_of_one_shot(clip):
+    first = fit(rows(count=1), model=clip.folder, max_steps=1)
+    assert share_of(fit(rows(count=6), start_from=first, max_steps=1)) == 0.25

@@ -14,6 +14,7 @@ from ...heads.head import NameFeatures
 from ...heads.statistics import ClassStatistics, measure, merge, subtract, truncate
 from ...heads.tags import SCATTER_RANK, TagStatistics, fit_tag_weights, together
 from ...heads.tasks import UNKNOWN_CLASS
+from ...heads.weights import ClassWeights
 from ...messages import counted, warn
 from ...prompts.names import ClassList, ClassName, are_numbers
 from ..adapter import Adapter
@@ -127,6 +128,8 @@ def count_classes(batch: Batch, has_every_image: bool) -> tuple[list[Part], int]
             statistics = truncate(measure(own.chunks(), len(grown.classes)), own.block_sizes)
             own = own.by_id()
             own_weights = replace(weights, tuned_share_of_new=batch.tuned_share)
+            if (share := _share_from_trial(part)) is not None:
+                own_weights = replace(own_weights, tuned_share=share)
             if _needs_tuned_text(part, statistics):
                 own_weights = own_weights.for_bare_prompt()
             images = CountedImages(statistics, own.layers, own_weights, own.ids, own.labels, batch.model.response())
@@ -135,6 +138,14 @@ def count_classes(batch: Batch, has_every_image: bool) -> tuple[list[Part], int]
             images = _updated(grown.images.limited_to(batch.layers), own)
         parts[parts.index(part)] = replace(grown, images=images)
     return [part for part in parts if part.classes or part in adapter.parts], int(moved.sum())
+
+
+def _share_from_trial(part: Part) -> float | None:
+    """It cannot be fitted again, as the context has seen the images. One shot and older formats had no trial."""
+    if part.images is None or part.images.statistics.counts.max() <= 1:
+        return None
+    weights = part.images.head_weights
+    return weights.tuned_share if isinstance(weights, ClassWeights) and weights.cosine_share else None
 
 
 def _needs_tuned_text(part: Part, statistics: ClassStatistics) -> bool:
