@@ -18,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_adapter_flags(parser)
     parser.add_argument("images", nargs="*", metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--dataset", help="in place of images: what `train` reads, or WebDataset shards")
-    parser.add_argument("--split", help="default: test, else validation, else train")
+    parser.add_argument("--split", help="default: all of a single table; else test, validation or train")
     parser.add_argument("--image_column", help="default: found by its name or type")
     parser.add_argument("--image_dir", metavar="DIR", help="the folder of the images that a table names")
     parser.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")

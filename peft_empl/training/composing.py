@@ -1,4 +1,4 @@
-"""`compose`. It is here, above `adapter/combining.py`, because two of its ways train."""
+"""`compose`. It is here, above `adapter/changing/combining.py`, because two of its ways train."""
 
 import os
 from collections.abc import Sequence
