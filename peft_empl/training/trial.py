@@ -12,6 +12,7 @@ from ..heads.classes import ClassHead, ClassModel
 from ..heads.folds import even_sample, fold_without, held_out_rows, joined_groups
 from ..heads.logistic import fit_softmax
 from ..heads.weights import ClassWeights
+from ..prompts.deep import TEXTS_AT_ONCE
 from ..prompts.names import ClassName
 from .arguments import EMPLTrainingArguments
 
@@ -72,4 +73,6 @@ def trial_texts(
         torch.nn.utils.clip_grad_norm_(tensor, args.max_grad_norm or torch.inf)
         optimizer.step()
         schedule.step()
-    return model.tuned_features(names, context, differentiable=True).detach()
+    # With a graph, the stock passes stay for the run that follows. One graph of all names would hold gigabytes.
+    chunks = (names[first : first + TEXTS_AT_ONCE] for first in range(0, len(names), TEXTS_AT_ONCE))
+    return torch.cat([model.tuned_features(chunk, context, differentiable=True).detach() for chunk in chunks])

@@ -5,6 +5,7 @@ import torch
 from tiny import picture, rows
 
 from peft_empl import PromptClassifier, add, fit
+from peft_empl.adapter.model import AdaptedModel
 from peft_empl.heads.weights import ClassWeights
 from peft_empl.training import trial
 
@@ -54,3 +55,16 @@ def test_adding_the_same_images_keeps_the_share_and_the_scores(clip, monkeypatch
 def test_more_images_lift_the_share_of_one_shot(clip):
     first = fit(rows(count=1), model=clip.folder, max_steps=1)
     assert share_of(fit(rows(count=6), start_from=first, max_steps=1)) == 0.25
+
+
+def test_the_trial_holds_a_graph_of_only_a_few_names(clip, monkeypatch):
+    whole, sizes, real = share_of(fit(rows(count=6), model=clip.folder, max_steps=2)), [], AdaptedModel.tuned_features
+
+    def recording(model, names, context, differentiable=False):
+        sizes.extend([len(names)] * differentiable)
+        return real(model, names, context, differentiable)
+
+    monkeypatch.setattr(AdaptedModel, "tuned_features", recording)
+    monkeypatch.setattr(trial, "TEXTS_AT_ONCE", 2)
+    assert share_of(fit(rows(count=6), model=clip.folder, max_steps=2)) == pytest.approx(whole, abs=1e-4)
+    assert sizes == [2, 1]
