@@ -11,7 +11,19 @@ import pytest
 from tiny import ROOT
 
 LAYERS = [
-    *("messages", "bounds", "numerics", "writing", "cache", "outputs", "settings", "backbones", "data", "prompts"),
+    *(
+        "messages",
+        "bounds",
+        "numerics",
+        "writing",
+        "cache",
+        "forking",
+        "outputs",
+        "settings",
+        "backbones",
+        "data",
+        "prompts",
+    ),
     *("losses", "heads", "adapter", "tuner", "classifier", "evaluation", "review", "training", "export", "cli"),
 ]
 
