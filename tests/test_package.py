@@ -11,19 +11,8 @@ import pytest
 from tiny import ROOT
 
 LAYERS = [
-    *(
-        "messages",
-        "bounds",
-        "numerics",
-        "writing",
-        "cache",
-        "forking",
-        "outputs",
-        "settings",
-        "backbones",
-        "data",
-        "prompts",
-    ),
+    *("messages", "bounds", "numerics", "writing", "cache", "outputs", "settings", "forking"),
+    *("backbones", "data", "prompts"),
     *("losses", "heads", "adapter", "tuner", "classifier", "evaluation", "review", "training", "export", "cli"),
 ]
 

@@ -11,6 +11,7 @@ mapping.PEFT_TYPE_TO_CONFIG_MAPPING[EMPLType.EMPL] = EMPLConfig
 mapping.PEFT_TYPE_TO_TUNER_MAPPING[EMPLType.EMPL] = EMPLModel
 mapping.PEFT_TYPE_TO_PREFIX_MAPPING[EMPLType.EMPL] = EMPLModel.prefix
 
+# Not in the package's root, which the command line imports without torch.
 release_threads_before_forks()
 
 __all__ = ["EMPLConfig"]
